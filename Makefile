@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CORE := $(shell find cext -type f -not -name '*.md' -not -name '*.pyc') setup.py
 C_SOURCES := $(shell find cext tests -name '*.[ch]')
 
-.PHONY: run test lint bench clean
+.PHONY: run test lint docs bench clean
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/built
@@ -25,6 +25,9 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 	PATH="$(BIN):$$PATH" cython-lint $(shell find cext -name '*.pyx' -o -name '*.px[di]')
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/lint-imports
+
+docs: $(VENV)/built
+	$(BIN)/python -m shoald.reference docs/configuration.md
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(ARGS)

@@ -42,6 +42,9 @@ def test_the_manuals_kinds_run_and_are_known_to_the_tools(tmp_path, board_name, 
         eventually(lambda: latest.exists() and latest.read_text() == "2 waiting")
     unit = shoal("unit", daemon.config_path, env=installed).stdout
     assert f"ReadWritePaths=-{tmp_path}/out" in unit
+    helped = " ".join(shoal("help", "files", env=installed).stdout.split())
+    assert helped.startswith("files capture: The number of files in a folder.")
+    assert 'every: duration (>0); default: "10s" The time between counts.' in helped
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,16 @@
 """The table of rule functions: a row is all that a function needs."""
 
-from pathlib import Path
-
 import pytest
 
 from shoal.decide._function_state import Window
-from shoal.decide._functions import FUNCTIONS, Arg, Function
 from shoal.decide.expression import Expression, ExpressionError
+from shoal.decide.functions import FUNCTIONS, Arg, Function
 from tests.decide.driver import Driver, rule
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_function_has_a_valid_example_and_is_in_the_manual(name):
+def test_each_function_has_a_valid_example(name):
     Expression(FUNCTIONS[name].example)
-    manual = (Path(__file__).parents[2] / "docs/rules.md").read_text()
-    assert f"`{name}(" in manual or f"`{name}`" in manual
 
 
 def test_a_new_pure_function_is_one_row(monkeypatch):

@@ -17,6 +17,7 @@ COMMANDS = {
         "demo": ["demo"],
         "check": ["check"],
         "unit": ["unit"],
+        "help": ["help"],
     },
     "See how it is doing": {
         "status": ["status", "top"],

@@ -49,11 +49,21 @@ _AREAS = (supervisor, _kinds, rules, executor, swarm, mcp)
 
 
 class ConfigFile(ConfigTable, frozen=True, kw_only=True):
-    """A Shoal daemon. `name` is also the name of its board."""
+    """The fields at the top of the file, before any table."""
 
     name: str
+    """The name of the daemon and of its board.
+
+    It is up to 64 letters, digits, `_`, `-` or `.`.
+    """
     state_dir: Path | None = None
+    """Where everything that outlives a reboot is kept. Default: systemd's `$STATE_DIRECTORY`, else
+    `$XDG_STATE_HOME/shoal/NAME`, else `~/.local/state/shoal/NAME`.
+    """
     timezone: str | None = None
+    """The zone of schedules, quiet hours and times that state none, such as `"Europe/Berlin"`.
+    Default: the machine's.
+    """
     board: BoardConfig = field(default_factory=BoardConfig)
     capture: dict[str, Capture] = field(default_factory=dict)
     rule: tuple[Rule, ...] = ()

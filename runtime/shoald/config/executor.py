@@ -29,11 +29,23 @@ class ExecutorConfig(ConfigTable, frozen=True, kw_only=True):
     """The processes that run actions, and what holds for every worker."""
 
     workers: Annotated[int, Meta(ge=1, le=1024)] = 2
+    """How many processes run actions, besides spare ones.
+
+    While they are all busy, the executor starts spare ones, within about a second: one for each
+    waiting action that is not running anywhere, and up to eight for each action's urgent tasks. A
+    spare process exits after 5 s without work. With `workers = 1` there are none, and actions run
+    strictly one at a time.
+    """
     dispatch: Policy = "fifo"
+    """The policy that chooses who gets a task."""
     shadow: Policy | None = None
+    """A policy that decides beside the live one, without acting."""
     drain: Duration = 20.0
+    """How long running tasks may take to finish, at a stop or a reload."""
     rates: dict[str, str] = field(default_factory=dict)
+    """The most starts of each kind of task, as in `{ resize = "10/1s" }`."""
     aliases: dict[str, Text] = field(default_factory=dict)
+    """The new name of each kind that was renamed."""
 
     @property
     def starts_per_second(self) -> dict[str, float]:
@@ -42,18 +54,23 @@ class ExecutorConfig(ConfigTable, frozen=True, kw_only=True):
 
 
 class ResourcesConfig(ConfigTable, frozen=True, kw_only=True):
-    """What a worker can give one task. By default, the machine's cores and memory."""
+    """What a worker can give one task."""
 
     cpu: Amount | None = None
+    """The number of cores. Default: the machine's."""
     memory: Size | None = None
+    """The amount of memory. Default: the machine's."""
     gpu: Amount | None = None
+    """The number of GPUs."""
 
 
 class QuotaConfig(ConfigTable, frozen=True, kw_only=True):
-    """CPU time a day, and peak memory. Each is an amount, or "learned"."""
+    """How much a worker may use."""
 
     cpu: float | str | None = None
+    """The CPU time a day, as a duration or `"learned"`."""
     memory: int | str | None = None
+    """The peak memory, as a size or `"learned"`."""
 
     @property
     def limits(self) -> dict[str, float | str]:
@@ -73,21 +90,34 @@ class QuotaConfig(ConfigTable, frozen=True, kw_only=True):
 
 
 class WorkerConfig(Part, frozen=True, kw_only=True):
-    """A worker of your own, with a "module:function" for each kind of task."""
+    """A worker with handlers of your own."""
 
     handlers: Annotated[dict[str, str], Meta(min_length=1)]
+    """A `"module:function"` for each kind of task."""
     concurrency: Annotated[int, Meta(ge=1, le=10_000)] = 2
+    """How many tasks it runs at once."""
     version: Text = "1"
+    """The version by which a canary knows it."""
     resources: ResourcesConfig = field(default_factory=ResourcesConfig)
+    """What it can give one task, to match the task's `needs`. Default: the machine's."""
     weight: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
+    """Its share of the near ties in `scored` dispatch."""
     dispatch: Policy | None = None
+    """The policy that chooses who gets its tasks. Default: the executor's."""
     accepts: str | None = None
+    """A `"module:function"` that is given a task, and returns false to refuse it."""
     lease: Period = 30.0
+    """How long a task stays its own without a renewal."""
     renew: Period | None = None
+    """The time between renewals. Default: a third of `lease`."""
     beat: Period = 5.0
+    """The time between signs of life."""
     quota: QuotaConfig | Literal["learned"] | None = None
+    """Past this, the worker takes only `core` tasks."""
     on_demand: bool = False
+    """Start it only when there is work."""
     idle: Period = 30.0
+    """With `on_demand`, stop it after this long without work."""
 
     def needs(self, directory: Path) -> Needs:
         has_gpu = bool(self.resources.gpu)
@@ -103,9 +133,13 @@ class CanaryConfig(ConfigTable, frozen=True, kw_only=True):
     """Send a share of a kind's tasks to one version, and roll it back if it fails more often."""
 
     version: Text
+    """The version of the workers on trial."""
     share: Share = 0.1
+    """The share of first attempts that they get."""
     min_tasks: Annotated[int, Meta(ge=1)] = 100
+    """How many runs there must be before it is judged."""
     max_error_increase: Share = 0.05
+    """Roll back if its error rate is this much over the others'."""
 
 
 def check(config: Config) -> None:

@@ -33,16 +33,24 @@ def node_name(host: str | None = None) -> str:
 
 
 class HiveConfig(Part, frozen=True, kw_only=True):
-    """This machine as a node of a hive, whose board is on a Redis or Valkey server."""
+    """Makes this machine a node of a hive. It needs the extra `redis`."""
 
     url: str
+    """The Redis or Valkey server."""
     name: str
+    """The hive's name."""
     node: str = field(default_factory=node_name)
+    """This node's name, which is an identifier. Default: made from the host name."""
     domain: str = "tasks"
+    """The hive's task bus that this node serves."""
     share: Patterns = ()
+    """Patterns of local keys, which other nodes see as `NODE.KEY`."""
     follow: Patterns = ()
+    """Patterns of other nodes' keys, to copy to the local board."""
     beat: Annotated[Duration, Meta(ge=0.1, le=3600)] = 5.0
+    """The time between signs of life."""
     history: str | None = None
+    """A PostgreSQL URL for the hive's task history; it needs the extra `postgres`."""
 
     def needs(self, directory: Path) -> Needs:
         return Needs(extras={"redis": "redis"} | ({"postgres": "psycopg"} if self.history else {}))

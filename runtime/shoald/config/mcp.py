@@ -11,11 +11,14 @@ if TYPE_CHECKING:
 
 
 class McpConfig(ConfigTable, frozen=True, kw_only=True):
-    """What an agent may touch through `shoal mcp`. By default it only reads."""
+    """What an agent may touch through `shoal mcp`. No pattern reaches Shoal's own keys."""
 
     read: tuple[str, ...] = ("*",)
+    """Patterns of the keys that it may read."""
     write: tuple[str, ...] = ()
+    """Patterns of the keys that it may set."""
     actions: tuple[str, ...] = ()
+    """The actions that it may ask for."""
 
 
 def check(config: Config) -> None:

@@ -15,11 +15,17 @@ class ObserverConfig(Part, frozen=True, kw_only=True):
     """The dashboard and API, traces, and the history of decisions and tasks."""
 
     listen: str | None = None
+    """The `"HOST:PORT"` of the dashboard, `/api/`, `/metrics` and `/healthz`."""
     hosts: tuple[str, ...] = ()
+    """Further names by which the listener is reached, such as a proxy's."""
     otlp: str | None = None
+    """An OTLP/HTTP collector for traces; it needs the extra `otel`."""
     trace_share: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """The share of traces to send."""
     retention: Period = 30 * 86400.0
+    """How long the history keeps a record."""
     history_size: Annotated[Size, Meta(ge=1 << 20)] = 256 << 20
+    """The most that the history may hold."""
 
     def check(self) -> None:
         if self.listen is not None and _port(self.listen) in (None, -1):

@@ -34,40 +34,65 @@ class Llm(Fusion, frozen=True, kw_only=True):
     """An OpenAI-compatible server, which judges what the rules are unsure of."""
 
     url: str
+    """The server's address, such as `"http://127.0.0.1:8080/v1"`."""
     model: str
+    """The model, as the server names it."""
     api_key_env: str | None = None
+    """The name of the variable that holds the key."""
     extra: dict[str, Any] = field(default_factory=dict)
+    """Fields to merge into each request.
+
+    `response_format = false` or `model = false` removes that field instead.
+    """
     schema_bounds: bool = False
+    """Send the schema's bounds, which help a small local model and which Azure refuses."""
 
 
 class Input(ConfigTable, frozen=True, kw_only=True):
     """Writes, some time into a test."""
 
     at: Duration
+    """The time from the start."""
     set: dict[str, Any] = field(default_factory=dict)
+    """Keys to write, and their values."""
     delete: tuple[str, ...] = ()
+    """Keys to delete."""
     ack: str | None = None
+    """A firing to acknowledge, as `"RULE"` or `"RULE:KEY"`."""
 
 
 class Expectation(ConfigTable, frozen=True, kw_only=True):
-    """How many such decisions there must be; without `count`, at least one."""
+    """Decisions that there must be."""
 
     rule: str
+    """The rule that makes them."""
     outcome: Outcome | None = None
+    """Their outcome. Default: any."""
     action: str | None = None
+    """Their action. Default: any."""
     message: str | None = None
+    """Text that their message holds. Default: any."""
     count: Annotated[int, Meta(ge=0)] | None = None
+    """Exactly how many there are. Default: at least one."""
 
 
 class Test(ConfigTable, frozen=True, kw_only=True):
-    """Writes on a virtual clock, and the decisions that they must lead to."""
+    """Writes on a virtual clock, and the decisions that they must lead to. `shoal check`
+    runs them.
+    """
 
     name: str | None = None
+    """Its name in the report. Default: its number."""
     start: str = "12:00"
+    """A time of day, or a date and a time such as `"2026-03-02 08:00"`."""
     inputs: tuple[Input, ...] = ()
+    """The writes."""
     fail: tuple[str, ...] = ()
+    """Actions whose every run fails."""
     until: Annotated[Duration, Meta(le=31 * 86400)] | None = None
+    """When it ends. Default: at the last input."""
     expect: Annotated[tuple[Expectation, ...], Meta(min_length=1)]
+    """The decisions that there must be."""
 
     def start_time(self, zone: tzinfo) -> float:
         """With no date it is on a fixed Monday. Raises ValueError."""

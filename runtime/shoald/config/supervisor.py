@@ -22,15 +22,33 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 
 class BoardConfig(ConfigTable, frozen=True, kw_only=True):
-    """How the board is made, and which keys (glob patterns) outlive a reboot."""
+    """How the board is made, and which of its keys outlive a reboot.
+
+    The board outlives the daemon, until a reboot. A restart applies `mode`, `group` and
+    `preallocate` to it, where they are set. To raise `size` or `max_keys`, stop its users and
+    remove it with `shoal rm --whole-board --board NAME`.
+    """
 
     size: Size | None = None
+    """The most that it may hold; memory is taken only as it is used. Default: 1 GiB."""
     max_keys: int | None = None
+    """The most keys at once. Default: 65,536, or one for each 2 KiB of `size` if that is fewer."""
     mode: int | None = None
+    """Who may open it: `0o660` adds its group. Default: `0o600` for a new board."""
     group: str | None = None
+    """The group that it belongs to. Default: the daemon's."""
     preallocate: bool = False
+    """Take all of `size` at the start, so that a full tmpfs cannot refuse a write later."""
     timeout: Period = 10.0
+    """How long a write or a lock waits for another process."""
     persist: tuple[str, ...] = ()
+    """Patterns of the keys that outlive a reboot, such as `["counter.*", "mode"]`.
+
+    They are saved to `persist.snapshot` in the state directory, about a second after a change and
+    when the daemon stops. The times of their writes go to `persist.times`, so that `age` in a rule
+    goes on counting. They are restored when the daemon first meets a board, except for any that a
+    program has already written there. A damaged file stops the start and is left as it is.
+    """
 
     @property
     def mode_for_new(self) -> int:
@@ -38,20 +56,36 @@ class BoardConfig(ConfigTable, frozen=True, kw_only=True):
 
 
 class Alive(ConfigTable, frozen=True, kw_only=True):
-    """The program is hung if it leaves `key` unwritten for `within`, once `grace` has passed."""
+    """How a program shows that it is not hung."""
 
     key: str
+    """The key that it must write."""
     within: Period
+    """It is killed and restarted if it leaves the key unwritten for this long."""
     grace: Duration = 0.0
+    """The time from its start in which it is not judged."""
 
 
 class ProcessConfig(Part, frozen=True, kw_only=True):
-    """A program or a function of your own, supervised like Shoal's."""
+    """A program or a function of your own, supervised like Shoal's.
+
+    The program starts in the config's directory, with `SHOAL_BOARD` and `SHOAL_STATE_DIR` set, so
+    it attaches with `Blackboard(os.environ["SHOAL_BOARD"])`. If Shoal's virtual environment is not
+    on `PATH`, it is put first, so that `python` can import `shoal`.
+
+    Each line that it prints becomes a log line. It should run until SIGTERM: any exit, even with
+    status 0, leads to a restart. It is ready once it has lasted half a second or, with `alive`, at
+    its first write.
+    """
 
     argv: Argv | None = None
+    """The program and its arguments, which run without a shell."""
     call: str | None = None
+    """A `"module:function"` to run instead, plain or async, with no arguments."""
     env: dict[str, str] = field(default_factory=dict)
+    """Variables to add to the daemon's environment."""
     alive: Alive | None = None
+    """How it shows that it is not hung. Default: never judged hung."""
 
     def needs(self, directory: Path) -> Needs:
         if self.argv is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import asdict, fields
+from inspect import signature
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
@@ -19,38 +20,71 @@ DEFAULT_AGENTS = 800
 
 
 class SwarmConfig(ConfigTable, frozen=True, kw_only=True):
-    """The swarm: how its agents move and, when it places tasks, how they choose where to go."""
+    """Runs a swarm at 60 frames a second. `goal`, and the fields from `crowding` on, need a
+    `dispatch` or a `shadow` of `"swarm"`.
+    """
 
     agents: int | None = None
+    """How many agents there are. Default: 800, or the workers' slots when it places tasks."""
     seed: Annotated[int, Meta(ge=0)] | None = None
+    """A seed, for a run that can be repeated. Default: random."""
     key: str = DEFAULT_KEY
+    """Where each frame is published."""
     threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
+    """How many threads share a step. Default: the usable cores."""
     kernel: Literal["avx512", "avx2", "portable", "scalar"] | None = None
+    """The code that computes the forces. Default: the best that the CPU has."""
 
     # What is left out takes the library's default, which may depend on the number of agents.
     world: float | tuple[float, ...] | None = None
+    """The side of the square or cube, or each of its sides. Default: 2000·√(agents/800), or
+    1000·∛(agents/800) for a cube.
+
+    A swarm that places tasks needs a square.
+    """
     dimensions: int | None = None
+    """Whether the world has 2 dimensions or 3. Default: as many as `world` has sides, or 2."""
     radius: float | None = None
+    """How far an agent sees. Default: from `neighbours`."""
     neighbours: float | None = None
+    """The mean number of agents in sight, if `radius` is not set."""
     separation_radius: float | None = None
+    """Within this distance, agents push apart. Default: 0.4 × `radius`."""
     separation: float | None = None
+    """The weight of pushing apart."""
     alignment: float | None = None
+    """The weight of matching velocities."""
     cohesion: float | None = None
+    """The weight of drawing together."""
     goal: float | None = None
+    """The weight of steering to the goal."""
     v_max: float | None = None
+    """The top speed."""
     a_max: float | None = None
+    """The top acceleration. Default: 3 × `v_max`."""
     dt: Duration | None = None
+    """The simulated time in a frame."""
     damping: float | None = None
+    """The share of speed that is lost each second."""
     boundary: Literal["wrap", "bounce"] | None = None
+    """What the edges do."""
 
     crowding: float | None = None
+    """The fullest patch worth joining, as members over capacity."""
     hysteresis: float | None = None
+    """How many times its own reward it takes to draw an agent."""
     tries: int | None = None
+    """How many random points a preying agent looks at."""
     reward_window: Duration | None = None
+    """The time over which reward is measured."""
     ageing: float | None = None
+    """How much a waiting task's reward grows each minute."""
     cold_start: Duration | None = None
+    """At first, agents move at random for this long."""
     decide_every: Duration | None = None
+    """The time between an agent's decisions."""
     leaders: float | None = None
+    """The share of agents that lead."""
 
     @property
     def motion(self) -> dict[str, Any]:
@@ -62,6 +96,13 @@ class SwarmConfig(ConfigTable, frozen=True, kw_only=True):
 
     def _given(self, names: list[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def library_defaults() -> dict[str, Any]:
+    """What the fields that are left out come to, where that is one value."""
+    keywords = signature(Motion.of).parameters
+    motion = {name: keywords[name].default for name in MotionKeywords.__annotations__}
+    return motion | asdict(Behaviour())
 
 
 def places_tasks(config: Config) -> bool:

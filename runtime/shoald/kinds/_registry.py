@@ -22,16 +22,16 @@ class Registry(Generic[Kind]):
         self._group = group
         self._package = base.__module__.rpartition(".")[0]
         files = pkgutil.iter_modules(import_module(self._package).__path__)
-        self._built_in = [file.name for file in files if not file.name.startswith("_")]
+        self.built_in = [file.name for file in files if not file.name.startswith("_")]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._built_in or name in self._installed
+        return name in self.built_in or name in self._installed
 
     def names(self) -> list[str]:
-        return sorted({*self._built_in, *self._installed}, key=lambda name: (len(name), name))
+        return sorted({*self.built_in, *self._installed}, key=lambda name: (len(name), name))
 
     def load(self, name: str) -> type[Kind]:
-        if name in self._built_in:
+        if name in self.built_in:
             source = f"{self._package}.{name}"
             candidates = list(vars(import_module(source)).values())
         else:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, cast
 from shoal.board import MAX_KEY_BYTES
 from shoal.decide import _operators, own_functions
 from shoal.decide._calendar import Calendar, Moving, WeeklyHours
-from shoal.decide._functions import FUNCTIONS, Arg, Function
+from shoal.decide.functions import FUNCTIONS, Arg, Function
 from shoal.decide.scope import (
     IDLE_MINUTES,
     INTERACTION,

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, astuple
 from shoal.board import to_json
 from shoal.decide import prompt
 from shoal.decide._clock import Clock, Timer
-from shoal.decide._functions import shape
+from shoal.decide.functions import shape
 from shoal.decide.instance import RuleInstance
 from shoal.decide.notice import Notice, size_of
 from shoal.decide.policy import DAY, Fusion

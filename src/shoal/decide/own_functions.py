@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
-from shoal.decide._functions import FUNCTIONS, Arg, Function
 from shoal.decide._operators import known
+from shoal.decide.functions import FUNCTIONS, Arg, Function
 from shoal.decide.policy import Signature
 from shoal.decide.scope import UNKNOWN
 

@@ -31,14 +31,18 @@ class Escalation(_Settings, frozen=True, kw_only=True):
     """Whom to tell of a firing that nobody has acknowledged."""
 
     after: Period
+    """The time from the first notice."""
     action: str
+    """The action to run then."""
 
 
 class Digest(_Settings, frozen=True, kw_only=True):
     """A daily notice of what was held."""
 
     at: str
+    """The time of day, such as `"08:00"`."""
     action: str
+    """The action that sends it."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", self.at):
@@ -49,35 +53,89 @@ class Rule(_Settings, frozen=True, kw_only=True):
     """A condition on the board, and what to do when it is true."""
 
     name: str
+    """A name that no other rule has."""
     when: str | None = None
+    """The condition, as an expression. Default: true with `schedule` or `trigger`, and otherwise
+    required.
+    """
     action: str | tuple[str, ...]
+    """The name of an action, or of several."""
     message: str | None = None
+    """A template for the notice. Default: the rule's name.
+
+    With `on = "each"`, the default also has the line, or the texts among its fields.
+    """
     on: Literal["change", "each", "heartbeat"] = "change"
+    """Whether it fires once until it clears, for each matching write, or only at heartbeats.
+
+    `"heartbeat"` is like `"change"`, but looks only at heartbeats.
+    """
     for_: Duration | str | None = field(default=None, name="for")
+    """How long `when` must hold, or in how many writes, as in `"3 of 5"`."""
     clear: str | None = None
+    """The condition that ends a firing. Default: `when` is false."""
     for_each: str | None = None
+    """A key pattern; each matching key gets its own instance, as `it` and `it_key`."""
     by: str | None = None
+    """An expression; each of its values gets its own instance, as `it`."""
     trigger: str | tuple[str, ...] = ()
+    """The keys whose writes fire it, while other keys only guard it.
+
+    It implies `on = "each"`.
+    """
     schedule: str | None = None
+    """When it fires, in cron's five fields and the config's zone."""
     catch_up: Duration | None = None
+    """How late a missed run of `schedule` may still be made. Default: an hour."""
     urgent: bool = False
+    """Never ask the LLM, pass the governor's usual limits, and go to the front of the queue."""
     ask: str | None = None
+    """A question that is always put to the LLM."""
     actions: tuple[str, ...] = ()
+    """The actions that the LLM may choose from. Default: `action`."""
     context: tuple[str, ...] = ()
+    """More keys to show the LLM."""
     evidence: tuple[str, ...] = ()
+    """Up to 8 actions to run before asking, whose results the LLM sees."""
     learn: bool = False
+    """Learn from the LLM's answers and from feedback, and ask less."""
     attach: tuple[str, ...] = ()
+    """Keys whose values travel with the task, such as a frame.
+
+    They are taken at the instant of the firing, and arrive as `payload["attached"]`.
+    """
     value: Share | str = 1.0
+    """Its worth, as a number or an expression."""
     urgency: Share | str = 0.0
+    """Its urgency, as a number or an expression."""
     confidence: Share = 0.8
+    """How far the rule is trusted."""
     topic: str | None = None
+    """A template for what the governor counts by. Default: the rule's name.
+
+    With `for_each` or `by`, the default is `name:key`.
+    """
     unless: tuple[str, ...] = ()
+    """Rules that hold this one back while they fire."""
     cooldown: Period | None = None
+    """The least time between notices.
+
+    It drops the events of an `each` rule, and delays the firing of a `change` rule.
+    """
     repeat: Period | None = None
+    """Remind this often while it fires."""
     resolved: str | tuple[str, ...] | None = None
+    """The actions to run when it clears.
+
+    They run only if the firing's action did. The message is `Resolved: ` and `message`, with the
+    values as they are then.
+    """
     group: Period | None = None
+    """Wait this long, and send one notice for all the instances that fired."""
     escalate: Escalation | None = None
+    """Whom to tell of a firing that nobody acknowledges."""
     fallback: Literal["act", "silence"] | None = None
+    """What to do when the LLM cannot be had. Default: act if the score is over 0.7."""
 
     def __post_init__(self) -> None:
         if self.on == "change" and (self.trigger or self.schedule):
@@ -130,17 +188,26 @@ class Rule(_Settings, frozen=True, kw_only=True):
 
 
 class Governor(_Settings, frozen=True, kw_only=True):
-    """How much each recipient may be disturbed."""
+    """How much each recipient may be disturbed, by the actions that have `disturbs`."""
 
     per_hour: Count = 3
+    """The most notices in any hour."""
     per_day: Count = 15
+    """The most notices in any day."""
     per_topic: Count = 2
+    """The most notices on one topic in a day."""
     urgent_per_hour: Count = 30
+    """The limit that urgent rules have instead."""
     gap: Duration = 1200.0
+    """The least time between two notices."""
     quiet_hours: str | Literal[False] = "23:00-07:00"
+    """The hours in which notices are held, in `timezone`."""
     silent_modes: tuple[str, ...] = ("meeting", "sleep")
+    """The values of `user.mode` in which nothing is sent."""
     dislike: Duration = 7 * DAY
+    """How long a dislike holds back its topic's notices that are not urgent."""
     digest: Digest | None = None
+    """A daily notice of what was held."""
 
     def __post_init__(self) -> None:
         self.quiet_minutes()
@@ -160,12 +227,17 @@ class Heartbeat(_Settings, frozen=True, kw_only=True):
     """How often the rules with `on = "heartbeat"` are evaluated."""
 
     every: Period = 180.0
+    """The mean wait, before idleness and activity adjust it."""
     shortest: Period = 30.0
+    """The shortest wait."""
     longest: Period = 600.0
+    """The longest wait."""
     conversation: Period = 600.0
+    """The wait during a conversation."""
     modes: dict[str, Annotated[float, Meta(ge=0.01, le=1000)]] = field(
         default_factory=lambda: {"meeting": 3.0, "driving": 5.0, "sleep": 10.0}
     )
+    """What each `user.mode` multiplies the wait by."""
 
     def __post_init__(self) -> None:
         if self.shortest > self.longest:
@@ -178,12 +250,19 @@ class Fusion(_Settings, frozen=True, kw_only=True):
     """How the model's answer is weighed, and how much it may be asked."""
 
     timeout: Period = 60.0
+    """How long one answer may take."""
     max_calls_per_day: Annotated[int, Meta(ge=0)] = 200
+    """Past this many calls, each rule's `fallback` applies."""
     max_prompt: Annotated[int, Meta(ge=1000, le=200_000)] = MAX_PROMPT
+    """The most characters that a question may take."""
     evidence_timeout: Annotated[Duration, Meta(gt=0, le=HOUR)] = 10.0
+    """How long all of one question's `evidence` may take."""
     weight: Annotated[float, Meta(gt=0, le=1)] = 0.7
+    """The model's share of the fused score."""
     act: Share = 0.85
+    """Act at this fused score or more."""
     defer: Share = 0.7
+    """From this score up to `act`, look again later."""
 
     def __post_init__(self) -> None:
         if self.defer > self.act:

@@ -1,4 +1,7 @@
-"""What every kind of action has and does, and what it is handed each time that it runs."""
+"""What every kind of action has and does, and what it is handed each time that it runs.
+
+A kind is a subclass of `Action` that gives its name as `tag`, and overrides `perform`.
+"""
 
 import json
 import re
@@ -120,22 +123,94 @@ class Approval(ConfigTable, frozen=True, kw_only=True):
     """Whom to ask before each run of an action, and how long to wait for the answer."""
 
     via: str
+    """The action that sends the request."""
     within: Annotated[Period, Meta(le=366 * 86400)] = 900.0
+    """How long a request waits before it lapses."""
 
 
 class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
-    """An `[action.NAME]` table. A subclass gives its kind as `tag`, and overrides `perform`."""
+    """What a rule does. Every kind takes these fields.
+
+    An action handles the tasks whose kind is its name. A task that is submitted by hand has the
+    action's `attempts`, `timeout` and `durable` unless it gives others, and is not held by `limit`.
+
+    Templates are written like a rule's `message`. They can read the record's fields (`{message}`,
+    `{rule}`, `{id}`, `{time}`, `{outcome}`, `{score}`, `{reason}`), `{it}` and `{it_key}`, and any
+    key as it was when the rule fired. `now()`, `hour()`, `weekday()` and `during` go by the
+    decision's time, so they are the same at every attempt. Write `{{` for a brace. Windows, `age`
+    and `novel` belong in the rule's message. If a value is absent, the action fails and does
+    nothing; but in a `title`, a `body` or a table `payload` it reads "unknown", or null where it
+    stands alone.
+
+    The pause between attempts doubles from half a second to about a minute. So 88 attempts cover at
+    least an hour, and longer if each hangs until its timeout. A task that is still waiting for
+    another attempt 5 s after its first began is stalled. Until its action has no stalled task, the
+    daemon is `degraded`, `shoal doctor` exits with 1, and `shoal why` shows the decision as
+    `retrying`. One alert is raised when that begins, and no more than one in ten minutes for an
+    action.
+
+    The notices of one rule to one action arrive in order, for each key of a `for_each` or value of
+    a `by`. A resolved notice waits for its alarm. A new alarm or reminder waits for the attempt
+    that is under way, but not behind a stalled notice: all that stands before it is cancelled,
+    shows the outcome `superseded`, and gives its allowance back as a failure would. Once an action
+    has been stalled for an hour, such a notice counts as failed. The events of an `on = "each"`
+    rule stand alone: none is superseded, and those that waited may arrive in any order. Nor is
+    there an order between two actions.
+
+    An action fails for good when its attempts are used up, by errors, timeouts or kills, or at once
+    if another try could not help. Cancelling a task is no failure. After a failure for good:
+
+    - An alert is raised. If a rule passes alerts on, even by way of a `set` action or a `result`,
+      and its own action fails, that raises one more alert for each such rule, and then no more
+      until there is other news.
+    - The daemon is `degraded`, and `shoal doctor` exits with 1, until the action next succeeds or a
+      day has passed. `shoal tasks retry ID` runs it again.
+    - The decision shows the outcome `failed`, with an `error`, until a retry succeeds. The key
+      `shoal.decisions` holds the record as it was decided.
+    - The decision no longer counts against the governor or the action's `limit`. But a `command` or
+      `python` action has had its effects, so unless it `disturbs`, it keeps counting: a restart
+      that always fails still reaches `exhausted`.
+    """
 
     attempts: Attempts = 3
+    """How many tries there are before the task fails."""
     timeout: Period = 60.0
+    """After this long, an attempt is killed with all that it started."""
     durable: bool = True
+    """Journal the task, so that it outlives a reboot."""
     disturbs: bool = False
+    """Whether the governor guards it."""
     recipient: str = "default"
+    """Whose allowance it uses."""
     limit: str | None = None
+    """The most runs over all rules, such as `"3/1h"`; past it, decisions are held.
+
+    The window slides, and outlives a reboot. `"3/h"` means the same. A held action runs when the
+    window has room again, if its rule is still firing.
+    """
     exhausted: str | None = None
+    """An action to run once when `limit` is passed.
+
+    It is guarded like any other notice: make the rule `urgent` if it must page in quiet hours.
+    """
     on_failure: str | None = None
+    """An action to run when this one fails for good.
+
+    This adds a rule, `NAME/on_failure`, which fires at each failure and clears when the action
+    succeeds. Its message gives the reason, and the message of the decision that failed. It is
+    urgent if an urgent rule uses the action. Otherwise the governor may hold it, as in quiet hours,
+    and sends it afterwards if the action is still failing. A chain of `on_failure` and `exhausted`
+    cannot lead in a circle.
+    """
     result: str | None = None
+    """Write `RESULT.ok`, `RESULT.output` and `RESULT.last_success`, which outlive a reboot.
+
+    `ok` and `output` are written when the action succeeds or fails for good. `output` is up to 4
+    KiB of a command's output, a webhook's answer or a function's result, or else the error.
+    `last_success` is a Unix time.
+    """
     approve: Approval | None = None
+    """Hold each run until a person approves it."""
 
     @property
     def kind(self) -> str:

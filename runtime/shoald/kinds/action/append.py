@@ -22,9 +22,16 @@ _OPENING = b'{"id": '
 
 
 class AppendAction(Action, frozen=True, kw_only=True, tag="append"):
-    """Append the record to a file, as a JSON line."""
+    """Appends the decision's record to a file, as a JSON line.
+
+    The line is on disk before a durable task is done. The handler locks the file and looks for its
+    line before it writes, so a task that comes again after a kill adds nothing, and half a record
+    is removed. The file is opened anew each time, and may be rotated; only the present file is
+    searched. With several workers, lines may be out of order: sort them by `time`.
+    """
 
     path: Path
+    """The file to append to."""
 
     def needs(self, directory: Path) -> Needs:
         return Needs(writes=[self.path])

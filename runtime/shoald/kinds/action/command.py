@@ -19,11 +19,34 @@ _DISCARD_INPUT = "exec 3<&0; cat <&3 >/dev/null 2>&1 &"
 
 
 class CommandAction(Action, frozen=True, kw_only=True, tag="command"):
-    """Run a program, without a shell."""
+    """Runs a program, without a shell.
+
+    The program runs in the config's directory, with the record as JSON on its standard input. Any
+    status but 0 fails the attempt, and it is not run again unless you raise `attempts`. The task's
+    result holds the last 4 KiB of its output.
+
+    Captured text stays text:
+
+    - A template fills exactly one argument, whatever it holds.
+    - If a filled argument would begin with `-`, the task fails and nothing runs. Put `"--"` earlier
+      in `argv`, or join the value to its option, as in `"--text={message}"`.
+    - The config is refused if a template is the program, the code for a shell or a common
+      interpreter, or an argument of `ssh`. Pass it to a fixed script instead, as in
+      `["sh", "-c", 'echo "$1" | wall', "--", "{message}"]`. Shoal cannot know what every other
+      program does with its arguments.
+    """
 
     attempts: Attempts = 1
     argv: Argv
+    """The program and its arguments, each of which is a template."""
     detach: bool = False
+    """Set this if it means to leave something running, such as a service.
+
+    What it leaves then outlives reloads and the daemon itself, though under systemd it ends with
+    the unit. Without `detach`, whatever a command or a function leaves is named in the log, and
+    runs until the executor next stops or reloads. Either way its output is discarded, and no other
+    task's timeout touches it.
+    """
 
     def check(self) -> None:
         """Refuse the usual ways in which a filled argument would be run, and not just read."""

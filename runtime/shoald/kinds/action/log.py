@@ -9,9 +9,10 @@ log = logging.getLogger(__name__)
 
 
 class LogAction(Action, frozen=True, kw_only=True, tag="log"):
-    """Write the message to the daemon's log."""
+    """Writes the message to the daemon's log."""
 
     level: Literal["info", "warning", "error"] = "info"
+    """The level of the log line."""
 
     def perform(self, run: Invocation) -> None:
         level = logging.getLevelNamesMapping()[self.level.upper()]

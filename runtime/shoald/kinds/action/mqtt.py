@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
@@ -12,7 +11,6 @@ from shoal.errors import ShoalError
 from shoal.extras import needs_extra
 from shoal.tasks import Permanent
 from shoald.fields import ConfigError
-from shoald.kinds._mqtt import broker_needs, broker_port, check_broker, set_credentials
 from shoald.kinds.action._base import (
     AN_HOUR_OF_ATTEMPTS,
     Action,
@@ -22,7 +20,7 @@ from shoald.kinds.action._base import (
     refuse_json_text,
     templates_in,
 )
-from shoald.needs import Needs
+from shoald.kinds.broker import Broker, with_broker_fields
 
 if TYPE_CHECKING:
     from paho.mqtt.client import Client
@@ -30,35 +28,38 @@ if TYPE_CHECKING:
 _NOT_IN_A_TOPIC = frozenset("+#\0")
 
 
-class MqttAction(Action, frozen=True, kw_only=True, tag="mqtt"):
-    """Publish a message to an MQTT broker."""
+@with_broker_fields
+class MqttAction(Broker, Action, frozen=True, kw_only=True, tag="mqtt"):
+    """Publishes a message to an MQTT broker. It needs the extra `mqtt`.
+
+    A broker that is down is tried again, and one that refuses the login is not. The action speaks
+    MQTT 3.1.1, which does not say when a broker's access list drops a message. A task that is
+    delivered twice publishes twice.
+    """
 
     attempts: Attempts = AN_HOUR_OF_ATTEMPTS
     topic: Annotated[str, Meta(min_length=1)]
+    """A template for the topic.
+
+    A value fills one level, so the task fails if it has a `/`, `+` or `#`.
+    """
     payload: Any = None
+    """A string to send as text, or anything else as JSON; its strings are templates. Default: the
+    record.
+    """
     qos: Annotated[int, Meta(ge=0, le=2)] = 1
+    """MQTT's quality of service."""
     retain: bool = False
-    host: str = "localhost"
-    port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
-    username: str | None = None
-    password: str | None = None
-    tls: bool = False
-    ca_file: Path | None = None
-    cert_file: Path | None = None
-    key_file: Path | None = None
-    client_id: str = ""
+    """Have the broker keep it for later subscribers."""
 
     def check(self) -> None:
-        check_broker(self)
+        super().check()
         refuse_json_text("payload", self.payload)
         if _NOT_IN_A_TOPIC & set(self.compile_templates()[self.topic].render({}, lambda _: "x")):
             raise ConfigError("topic", "a message goes to one topic, so it cannot have + or #")
 
     def templates(self) -> dict[str, str]:
         return {"topic": self.topic, **dict(templates_in("payload", self.payload))}
-
-    def needs(self, directory: Path) -> Needs:
-        return broker_needs(self)
 
     def describe(self, given: ActionInput) -> str:
         topic, payload = given.fill(self.topic, escape=_one_level), self._payload(given)
@@ -70,9 +71,10 @@ class MqttAction(Action, frozen=True, kw_only=True, tag="mqtt"):
             from paho.mqtt.enums import CallbackAPIVersion
 
         topic, payload = run.fill(self.topic, escape=_one_level), self._payload(run)
-        client = Client(CallbackAPIVersion.VERSION2, self.client_id, reconnect_on_failure=False)
-        set_credentials(client, self)
-        broker = f"the broker at {self.host}:{broker_port(self)}"
+        client_id = self.client_id or ""  # which has the broker choose one
+        client = Client(CallbackAPIVersion.VERSION2, client_id, reconnect_on_failure=False)
+        self.set_credentials(client)
+        broker = f"the broker at {self.host}:{self.broker_port}"
         try:
             self._publish(client, topic, payload)
         except OSError as error:
@@ -103,7 +105,7 @@ class MqttAction(Action, frozen=True, kw_only=True, tag="mqtt"):
                     raise ConnectionError("it closed the connection")
 
         client.on_connect = lambda _client, _data, _flags, reason, _more: answers.append(reason)
-        client.connect(self.host, broker_port(self))
+        client.connect(self.host, self.broker_port)
         wait_until(lambda: answers)
         if answers[0].is_failure:
             if answers[0] == "Server unavailable":

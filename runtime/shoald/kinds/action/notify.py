@@ -32,12 +32,19 @@ _url_words: set[str] = set()
 
 
 class NotifyAction(Action, frozen=True, kw_only=True, tag="notify"):
-    """Send the message, with any attached frames, through Apprise."""
+    """Sends the message, with any attached frames, through Apprise. It needs the extra `notify`.
+
+    The message is sent as plain text. Of the keys in the rule's `attach`, `uint8` frames (grey or
+    BGR) go as JPEG images, which needs the extra `video`. JPEG or PNG bytes go as they are. A later
+    attempt skips the URLs that the notice is known to have reached.
+    """
 
     attempts: Attempts = AN_HOUR_OF_ATTEMPTS
     disturbs: bool = True
     urls: Annotated[tuple[str, ...], Meta(min_length=1)]
+    """The Apprise URLs to send it to."""
     title: str = "{rule}"
+    """A template for the title."""
 
     def check(self) -> None:
         if not all("://" in url for url in self.urls):

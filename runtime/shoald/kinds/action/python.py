@@ -19,10 +19,17 @@ _function = cache(resolve)
 
 
 class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
-    """Call a function with the task, or with its decision."""
+    """Calls a function with the task, or with its decision.
+
+    The function may be async, and what it returns is the task's result. It may raise
+    `shoal.Retry(after=seconds)` or `shoal.Permanent`, like any task handler. A task that is
+    delivered twice calls it twice, with the same `task.id`.
+    """
 
     call: str
+    """A `"module:function"`, which is looked for first beside the config."""
     argument: Literal["task", "decision"] = "task"
+    """Whether it is handed the `Task`, or the decision's record."""
 
     def check(self) -> None:
         check_call("call", self.call)

@@ -8,11 +8,17 @@ from shoald.kinds.action._base import Action, ActionInput, Invocation, KeyWrite
 
 
 class SetAction(Action, frozen=True, kw_only=True, tag="set"):
-    """Write a key of the board."""
+    """Writes a key of the board."""
 
     key: str
+    """A template that begins with fixed text, other than `shoal.`."""
     value: Any = "{message}"
+    """The value, which is a template if it is a string.
+
+    One that is a lone `{expression}` keeps its type.
+    """
     ttl: Period | None = None
+    """The key expires after this long. Default: never."""
 
     def check(self) -> None:
         if self.key.startswith(("{", "shoal.")) or not self.key:

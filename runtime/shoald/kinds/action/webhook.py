@@ -43,13 +43,39 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class WebhookAction(Action, frozen=True, kw_only=True, tag="webhook"):
-    """Post the record as JSON, or send a request of your own."""
+    """Posts the record as JSON, or sends a request of your own.
+
+    The header `Idempotency-Key` is the task's id, so it is the same at every delivery. The answer
+    decides what happens next:
+
+    - With 2xx, the task is done.
+    - With 429 or 503 and a `Retry-After` in seconds, it is tried again then. That uses no attempt,
+      for up to an hour after the decision.
+    - With another 5xx, with 408, 425 or 429, or with no answer, the attempt fails.
+    - With a redirect or another 4xx, the task fails at once.
+
+    Errors name the host, never the path. They quote the start of the answer, without any word of
+    the URL or the headers that may be a secret.
+    """
 
     attempts: Attempts = AN_HOUR_OF_ATTEMPTS
     url: str
+    """An `http` or `https` URL, whose path and query are a template.
+
+    Values are percent-encoded, and the host cannot be a template. A user and password in the URL
+    are sent as basic authentication.
+    """
     method: Literal["POST", "PUT", "PATCH", "DELETE", "GET"] = "POST"
+    """The request's method."""
     headers: dict[str, str] = field(default_factory=dict)
+    """Headers to add to the request."""
     body: Any = None
+    """A table to send as JSON, or a string as text; its strings are templates. Default: the record.
+
+    In a table, a string that is a lone `{expression}` keeps its type. A `Content-Type` header of
+    JSON, or of `application/x-www-form-urlencoded`, has the body encoded that way. JSON that is
+    written as text with templates in it is refused, since a quote in a value would break it.
+    """
 
     def check(self) -> None:
         refuse_json_text("body", self.body)

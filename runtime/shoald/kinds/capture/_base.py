@@ -1,11 +1,11 @@
-"""What every kind of capture has and does, and the fields that several share."""
+"""What every kind of capture has and does. A kind gives its name as `tag`, and overrides `run`."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -43,9 +43,33 @@ class Sample(NamedTuple):
 
 
 class Capture(Part, frozen=True, kw_only=True, tag_field="kind"):
-    """A `[capture.NAME]` table. A subclass gives its kind as `tag`, and overrides `run`."""
+    """A source, which writes the key `NAME` or keys under it. Every kind takes this field.
+
+    Rules see each event once, across a restart or a kill of either side. `tail`, `journal` and
+    `table` commit their position in the same transaction as the event. After a reboot, some events
+    may repeat: the position goes to `state_dir/capture/NAME.json` about every 2 s, once the rules
+    have passed it and their tasks are journalled. To read a source afresh, give the capture another
+    name.
+
+    A capture waits only for keys that a rule reads. Events that the rules missed are counted in
+    `shoal_drops_total`. A bad line, row or message is counted in `shoal_capture_errors_total`,
+    logged with its place, and skipped. Past 100 a minute they are only counted. A source that
+    cannot be read at all ends the process with one line in the log, and it is restarted with
+    backoff.
+    """
 
     history: History = 4096
+    """How many writes of each key the board keeps, and so how far the rules may fall behind.
+
+    While values are large, or a capture has thousands of keys, the history is cut: to 16 MiB, or to
+    an eighth of the room that others leave on the board and in `/dev/shm`, if that is less. If the
+    board fills all the same, the capture gives up its history and raises an alert. Lines and
+    journal entries then wait for room, a webhook's sender is told to try again, and other events
+    are counted as drops.
+    """
+
+    # What each key that it writes holds, for the reference.
+    key_meanings: ClassVar[dict[str, str]] = {}
 
     @property
     def kind(self) -> str:

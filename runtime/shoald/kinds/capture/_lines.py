@@ -42,15 +42,55 @@ _MAX_CELL_READERS = 1024
 
 
 class LineCapture(Capture, frozen=True, kw_only=True):
-    """What the captures of lines share: how a line becomes a value."""
+    """How a line becomes a value, in a `tail` or `command` capture and in a backtest.
+
+    A line ends at LF or CRLF, and colour codes are no part of it. One that does not fit its
+    `pattern` or `format`, or is over 1 MiB, is a bad line. So is one on which a regular expression
+    takes over 250 ms, which also raises an alert.
+
+    The group `time` becomes Unix seconds. If it cannot be read, that is reported, and the line is
+    kept with `None` for its time. A group that took no part is `None` too. Other groups, and
+    unquoted logfmt values, are read like a table's cells (see `shoal help table`): `503`, `1e+06`
+    and `12ms` are numbers, and `007` is not. One with no reading, such as `nan` or `unavailable`,
+    is left out, so a rule finds it unknown.
+    """
 
     format: Literal["text", "json", "logfmt", "docker", "cri"] = "text"
+    """Whether a line is text, JSON, `key=value` pairs or a container's log.
+
+    `"docker"` and `"cri"` give `{message, stream, time}`, with split lines joined. There,
+    `multiline`, `only` and `pattern` apply to the message. If a container's two streams interleave
+    inside a split line, a restart at that moment may repeat the lines in between.
+    """
     pattern: str | None = None
+    """A regular expression to search for, whose named groups make a dict."""
     only: str | None = None
+    """A regular expression; events without it are skipped, and are not bad.
+
+    With no `pattern`, its own named groups make a dict.
+    """
     multiline: str | None = None
+    """A regular expression for an event's first line, to which the next lines are joined.
+
+    An event is complete at the next first line, after a second of quiet, or at 1 MiB.
+    """
     unit: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    """The unit in which to give a group or a logfmt key, as in `{ took = "ms" }`. Default: the
+    first seen.
+
+    Set it if a group mixes units, since otherwise a restart may choose another.
+    """
     time_format: str | None = None
+    """How to read the group `time`. Default: any usual spelling.
+
+    In a backtest it also reads a JSON or logfmt line's `time`, `timestamp`, `@timestamp` or `ts`.
+    `shoal help table.time_format` has the spellings.
+    """
     encoding: str = "utf-8"
+    """Any of Python's encodings, such as `"cp1252"` or `"utf-16"`.
+
+    Bytes that do not fit it become U+FFFD, and the first is reported.
+    """
 
     @property
     def runs_patterns(self) -> bool:

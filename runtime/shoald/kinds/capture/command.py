@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import ClassVar
 
 from shoal.errors import ShoalError
 from shoald.fields import Argv, ConfigError, Period
@@ -26,11 +27,32 @@ _CANNOT_RUN = 127  # as a shell reports it
 
 
 class CommandCapture(LineCapture, frozen=True, kw_only=True, tag="command"):
-    """A program's output: once in each period `every`, or else as a stream."""
+    """A program's output, once in each period or as a stream.
+
+    With `every`, runs never overlap. One that passes its `timeout` is killed with its children, and
+    writes only the status, -9.
+
+    Without `every`, the program waits while the rules are behind. When it ends, `NAME.exit` is
+    written and it is started again, with backoff. Many programs need a flag to flush each line into
+    a pipe.
+
+    There is no shell. The program starts in the config's directory, and its stderr goes to the
+    daemon's log. One that cannot be started has the status 127.
+    """
 
     argv: Argv
+    """The program and its arguments."""
     every: Period | None = None
+    """Run it this often, and take each run's whole output as one value. Default: each line is an
+    event.
+    """
     timeout: Period | None = None
+    """With `every`, how long one run may take. Default: a minute."""
+
+    key_meanings: ClassVar = {
+        "NAME": "Each line, or each run's output.",
+        "NAME.exit": "The exit status.",
+    }
 
     def check(self) -> None:
         super().check()

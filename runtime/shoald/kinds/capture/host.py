@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from threading import Thread
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import psutil
 
@@ -23,10 +23,6 @@ Values = dict[str, object]
 
 _Named = TypeVar("_Named", str, Path)
 
-_MACHINE_KEYS = (
-    "cpu.percent cpu.count memory.percent memory.available swap.percent load.one load.five "
-    "load.fifteen disk.percent disk.free disk.inodes network.sent network.received temperature.*"
-)
 _FIRST_SPAN_SECONDS = 0.1  # a percentage of CPU time needs a span to be measured over
 _MOUNT_SECONDS = 5.0
 _UNIT_PROPERTIES = "LoadState,ActiveState,MemoryCurrent,CPUUsageNSec,NRestarts,TasksCurrent"
@@ -35,13 +31,62 @@ _NOT_SET = 2**64 - 1
 
 
 class HostCapture(Capture, frozen=True, kw_only=True, tag="host"):
-    """This machine's load, and that of named mounts, processes and systemd units."""
+    """This machine's load, and that of named mounts, processes and systemd units.
+
+    `mounts`, `processes` and `units` are each a table that names its items, as in
+    `{ web = "nginx" }`, or a list. In a list, `"/mnt/backup"` is named `mnt_backup`, and
+    `"app.service"` is named `app`.
+
+    One reading is one transaction. A key that can no longer be measured is deleted, so rules find
+    it unknown. Disks are counted as `df` does. A mount that does not answer in 5 s, such as a dead
+    NFS share, counts as not `mounted` until it does. A process's figures are summed over all that
+    have its program or script name. A unit's come from `systemctl show`.
+
+    In a container that is limited to less than the machine, `cpu.*` and `memory.*` are measured
+    against its limits, and `cpu.count` may be a fraction. The load and swap are still the
+    machine's.
+    """
 
     history: History = 64
     every: Period = 5.0
+    """The time between readings."""
     mounts: dict[str, Path] | tuple[Path, ...] = ()
+    """File systems to watch, besides the root."""
     processes: dict[str, str] | tuple[str, ...] = ()
+    """Programs to watch, by name."""
     units: dict[str, str] | tuple[str, ...] = ()
+    """The systemd units to watch."""
+
+    key_meanings: ClassVar = {
+        "NAME.cpu.percent": "The use since the last reading, 0 to 100.",
+        "NAME.cpu.count": "The number of CPUs.",
+        "NAME.memory.percent": "The memory in use.",
+        "NAME.memory.available": "The bytes available.",
+        "NAME.swap.percent": "The swap in use.",
+        "NAME.load.one": "The load average over a minute.",
+        "NAME.load.five": "Over five minutes.",
+        "NAME.load.fifteen": "Over fifteen minutes.",
+        "NAME.disk.percent": "The root file system's space in use.",
+        "NAME.disk.free": "Its free bytes.",
+        "NAME.disk.inodes": "The percentage of its inodes in use.",
+        "NAME.disk.X.percent": "The same for each of `mounts`.",
+        "NAME.disk.X.free": "Its free bytes.",
+        "NAME.disk.X.inodes": "The percentage of its inodes in use.",
+        "NAME.disk.X.mounted": "Whether it is a mount point.",
+        "NAME.network.sent": "Bytes sent a second, without loopback.",
+        "NAME.network.received": "Bytes received a second.",
+        "NAME.temperature.*": "The hottest sensor of each chip in °C, and their `max`.",
+        "NAME.process.X.running": "Whether one of `processes` is running.",
+        "NAME.process.X.count": "How many there are.",
+        "NAME.process.X.cpu": "Their CPU use, where 100 is one core.",
+        "NAME.process.X.memory": "Their resident bytes.",
+        "NAME.unit.X.active": "Whether one of `units` is active.",
+        "NAME.unit.X.state": 'Its state, or `"not-found"`.',
+        "NAME.unit.X.cpu": "Its CPU use.",
+        "NAME.unit.X.memory": "Its bytes of memory.",
+        "NAME.unit.X.tasks": "Its processes and threads.",
+        "NAME.unit.X.restarts": "How often systemd restarted it.",
+    }
 
     def check(self) -> None:
         for field in "mounts", "processes", "units":
@@ -58,19 +103,16 @@ class HostCapture(Capture, frozen=True, kw_only=True, tag="host"):
                 raise ConfigError("units", f'"{unit}" is not the name of one unit')
 
     def keys(self, name: str) -> CapturedKeys:
-        named = (
-            ("disk", _by_name(self.mounts), "percent free inodes mounted"),
-            ("process", _by_name(self.processes), "running count cpu memory"),
-            ("unit", _by_name(self.units), "state active memory restarts tasks cpu"),
-        )
-        every = _MACHINE_KEYS.split() + [
-            f"{group}.{item}.{reading}"
-            for group, items, readings in named
-            for item in items
-            for reading in readings.split()
-        ]
-        only = tuple(f"{name}.{key}" for key in every)
-        return CapturedKeys((f"{name}.*",), only=only, can_wait=False)
+        named: dict[str, Any] = {"disk": self.mounts, "process": self.processes, "unit": self.units}
+        only: list[str] = []
+        for key in self.key_meanings:
+            rest = key.removeprefix("NAME.")
+            group, has_items, reading = rest.partition(".X.")
+            if has_items:
+                only += (f"{name}.{group}.{item}.{reading}" for item in _by_name(named[group]))
+            else:
+                only.append(f"{name}.{rest}")
+        return CapturedKeys((f"{name}.*",), only=tuple(only), can_wait=False)
 
     def needs(self, directory: Path) -> Needs:
         return Needs(visible=[*_by_name(self.mounts).values()], sees_processes=bool(self.processes))

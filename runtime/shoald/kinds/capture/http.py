@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from datetime import tzinfo
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -32,16 +32,44 @@ Format = Literal["text", "json", "prometheus"]
 
 
 class HttpCapture(Capture, frozen=True, kw_only=True, tag="http"):
-    """A URL, polled."""
+    """A URL, polled.
+
+    Each poll is a GET on a new connection, follows redirects, uses no proxy, and is written as one
+    transaction. A text or JSON body may have 1 MiB, and a Prometheus or OpenMetrics body 16 MiB and
+    10,000 series. While there is no body that can be read, the body and the series are unknown to
+    rules. A series that a scrape no longer has is deleted.
+
+    A series' labels come in the order of their names, and all but letters and digits becomes `_`.
+    So `requests_total{method="GET",code="500"}` is `NAME.requests_total.code_500.method_GET`, and
+    the label `mountpoint="/"` is `mountpoint_`. A metric that is named like one of the capture's
+    own keys, or a Python keyword, gets a `_` at its end. A key that would be taken already, or over
+    96 bytes, ends in a checksum.
+    """
 
     history: History = 64
     url: str
+    """The URL to get."""
     every: Period = 15.0
+    """The time between polls."""
     timeout: Period = 10.0
+    """How long a whole answer may take."""
     format: Format | None = None
+    """The format of the body. Default: by its content type."""
     metrics: Annotated[tuple[str, ...], Meta(min_length=1)] = ("*",)
+    """Names or patterns of the Prometheus metrics to take."""
     headers: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+    """Headers to send with each request."""
     ca_file: Path | None = None
+    """The certificates to trust. Default: the system's."""
+
+    key_meanings: ClassVar = {
+        "NAME.ok": "Whether a whole answer came in time, with a status under 400.",
+        "NAME.status": "The status, or 0 if there was no answer.",
+        "NAME.seconds": "The time taken.",
+        "NAME.error": 'Why it is not `ok`, or `""`.',
+        "NAME.body": "The text, or the JSON value.",
+        "NAME.METRIC.LABEL_VALUE...": "Each series of a Prometheus body.",
+    }
 
     def check(self) -> None:
         if not is_web_url(self.url):

@@ -12,7 +12,7 @@ from datetime import tzinfo
 from fnmatch import fnmatchcase
 from glob import escape, glob, has_magic
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import psutil
 from msgspec import Meta
@@ -43,14 +43,38 @@ _EVENT_FIELDS = "unit", "identifier", "priority", "pid", "time", "message"
 
 
 class JournalCapture(Capture, frozen=True, kw_only=True, tag="journal"):
-    """Entries of systemd's journal."""
+    """Entries of systemd's journal.
+
+    The capture runs `journalctl --merge`, which also shows any container and remote journals on
+    this machine. The daemon's user must be in the group `systemd-journal`; if no journal can be
+    read, the log says so.
+
+    The capture skips the log of any Shoal daemon, which includes what its actions print. If the
+    daemon is a system service, it skips all else that the service logs too.
+    """
 
     units: tuple[str, ...] = ()
+    """Names or patterns of the units to read. Default: all.
+
+    A pattern also takes a unit that first logs later.
+    """
     priority: Priority | Annotated[int, Meta(ge=0, le=7)] = "debug"
+    """Take the entries of this priority and worse."""
     start: Start = "end"
+    """Where to begin, at the first start only."""
     directory: Path | None = None
+    """A folder of journal files to read. Default: the machine's journal."""
     only: str | None = None
+    """A regular expression; entries whose messages lack it are skipped.
+
+    With no `pattern`, its own named groups are added to the entry.
+    """
     pattern: str | None = None
+    """A regular expression for the message, whose named groups are added to the entry."""
+
+    key_meanings: ClassVar = {
+        "NAME": "Each entry, as `{message, unit, identifier, priority, pid, time}`."
+    }
 
     @property
     def runs_patterns(self) -> bool:

@@ -13,22 +13,20 @@ import ssl
 import time
 import zlib
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from msgspec import Meta
 
 from shoal.errors import BoardFull
 from shoal.tables import CellReader
 from shoald.fields import ConfigError, Period
-from shoald.kinds._mqtt import broker_needs, broker_port, check_broker, set_credentials
+from shoald.kinds.broker import Broker, with_broker_fields
 from shoald.kinds.capture._backpressure import Pacer
 from shoald.kinds.capture._base import Capture, CapturedKeys, History
 from shoald.kinds.capture._decoding import MAX_LINE_BYTES
 from shoald.kinds.capture._feed import MAX_CAPTURED_KEY_BYTES, UNWRITABLE, Feed
 from shoald.kinds.capture._lines import decode_json
 from shoald.kinds.capture._retained import RetainedNotes
-from shoald.needs import Needs
 from shoald.process import restored_writes
 
 if TYPE_CHECKING:
@@ -46,37 +44,55 @@ _NEVER_EXPIRES = 0xFFFFFFFF
 _UNSUPPORTED_VERSION = 132
 
 
-class MqttCapture(Capture, frozen=True, kw_only=True, tag="mqtt"):
-    """Messages from an MQTT broker."""
+@with_broker_fields
+class MqttCapture(Broker, Capture, frozen=True, kw_only=True, tag="mqtt"):
+    """Messages from an MQTT broker. It needs the extra `mqtt`.
+
+    A payload is read as JSON, or else like a table's cell (see `shoal help table`), or else kept as
+    bytes. So `21.5 °C` is 21.5, in the first unit that its topic used since the start, and
+    `unavailable`, `unknown` and `nan` are unknown to a rule. An empty retained payload deletes the
+    key. Messages past 4,096 topics, 96 bytes of key or 1 MiB of payload are counted as drops.
+
+    The broker replays retained messages at each connection. One that the capture has not seen
+    restores its key, and triggers no `each` rule. One that it has seen changes nothing, so it never
+    replaces a newer value, revives an expired one or renews a `ttl`. After a reboot, a retained
+    value comes back if it was its topic's last and has not expired. What was seen goes to disk
+    every 2 s, or with thousands of topics about once a minute, so a power cut can forget that much.
+
+    The capture speaks MQTT 5, or 3.1.1 if the broker does not. In 3.1.1 a live message does not say
+    whether it is retained. There, any empty payload deletes the key, and a replay counts as seen if
+    it is among the topic's last 31 different payloads or was replayed before.
+
+    The capture reconnects for ever. The session is persistent, so the broker holds QoS 1 and 2
+    messages while the capture is down; as MQTT allows, one may then come twice. The broker may drop
+    messages meanwhile, and cannot tell Shoal: those published with QoS 0, those past its queue's
+    limit (1,000 in mosquitto), and all of them if it restarts without persistence or ends the
+    session. A rule on `shoal.capture.NAME.connected` tells you of such a gap.
+    """
 
     history: History = 256
     topics: Annotated[tuple[str, ...], Meta(min_length=1)]
-    host: str = "localhost"
-    port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
-    client_id: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
-    username: str | None = None
-    password: str | None = None
-    tls: bool = False
-    ca_file: Path | None = None
-    cert_file: Path | None = None
-    key_file: Path | None = None
+    """The topic filters to subscribe to."""
     ttl: Period | None = None
+    """A key expires this long after its last message. Default: never."""
+
+    key_meanings: ClassVar = {
+        "NAME.A.B": "The last message of the topic `A/B`.",
+        "shoal.capture.NAME.connected": "Whether it is subscribed.",
+    }
 
     def check(self) -> None:
         for topic in self.topics:
             if not topic or not _TOPIC_FILTER.fullmatch(topic):
                 why = "+ stands for one whole level, and # ends it"
                 raise ConfigError("topics", f'"{topic}" is not a topic filter: {why}')
-        check_broker(self)
+        super().check()
 
     def keys(self, name: str) -> CapturedKeys:
         # Waiting for the rules on one topic would stall every other, and the keepalive too.
         return CapturedKeys(
             (f"{name}.*",), may_be_restored=True, can_wait=False, topics=self.topics
         )
-
-    def needs(self, directory: Path) -> Needs:
-        return broker_needs(self)
 
     def run(self, feed: Feed) -> None:
         restored_writes.tidy(feed.board, f"{feed.name}.*")
@@ -196,7 +212,7 @@ class _Subscriber:
         self._spec = spec
         self._notes = notes
         self._topics = _Topics(feed, spec, notes)
-        self._port = broker_port(spec)
+        self._port = spec.broker_port
         self._broker = f"the broker at {spec.host}:{self._port}"
         self._is_v5 = True
         self._is_version_accepted = False
@@ -235,7 +251,7 @@ class _Subscriber:
             clean_session=None if self._is_v5 else self._feed.context.dry_run,
             protocol=MQTTProtocolVersion.MQTTv5 if self._is_v5 else MQTTProtocolVersion.MQTTv311,
         )
-        set_credentials(client, self._spec)
+        self._spec.set_credentials(client)
         client.connect_timeout = 3.0
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe

@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, ClassVar
 
 from shoal.errors import BoardFull, ShoalError
 from shoald.fields import ConfigError, Period, check_call
@@ -27,12 +27,26 @@ _CLOSING_SECONDS = 2.0
 
 
 class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
-    """What a generator yields, or what a function returns in each period `every`."""
+    """What a generator yields, or what a function returns in each period.
+
+    The generator, plain or async, may block for as long as it likes. If it raises, the capture is
+    restarted; if it ends, the capture idles.
+
+    With `every`, it is a function, plain or async, and `None` writes nothing. If it raises, that is
+    counted and raises an alert, the key keeps its value, and the next call is made on time.
+    """
 
     history: History = 256
     call: str
+    """A `"module:function"`, which is looked for first beside the config."""
     every: Period | None = None
+    """Call it this often, and write what it returns. Default: it is a generator."""
     timeout: Period | None = None
+    """With `every`, the capture is restarted if a call takes longer than this. Default: a
+    minute.
+    """
+
+    key_meanings: ClassVar = {"NAME": "Each value."}
 
     def check(self) -> None:
         check_call("call", self.call)

@@ -9,7 +9,7 @@ from datetime import tzinfo
 from functools import cache
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -34,17 +34,98 @@ _HEAD_BYTES = 1 << 16
 
 
 class TableCapture(Capture, frozen=True, kw_only=True, tag="table"):
-    """The rows of a CSV, TSV or JSON Lines file, replayed."""
+    """The rows of a CSV, TSV or JSON Lines file, replayed.
+
+    Each row is one transaction. The file is replayed once, oldest row first. A later start resumes
+    after the last row written, unless the first 64 KiB of the file have changed.
+
+    `shoal backtest` and `shoal simulate` use this reader too. It works these out by itself:
+
+    - JSON Lines, or cells separated by commas, semicolons, tabs or bars, or lined up as `sar` and
+      `vmstat -t` print them; any line ending; a byte-order mark; colour codes.
+    - The header, among titles, export notes and empty rows. Names keep their case. A later header
+      starts a section with columns of its own, if it names the time, shares a name with the header
+      before it, or fits the next row when that header does not.
+    - The time column, by its name or its content, or a date column with a time-of-day column.
+    - The order. One quick pass shows whether the times ascend. If they do not, the rows are sorted,
+      through a file in `TMPDIR` once there are more than about 500,000 cells.
+    - Decimal commas, thousands separators, exponents, `(3.5)` for -3.5, and `true` and `false` in
+      any case.
+    - Common units: `21.5 °C`, `85%`, `12 ms` and `1.2 GiB` are 21.5, 85, 12 and 1.2. A column that
+      mixes prefixes is read in the smallest unit of its first 200 rows, and a note says so:
+      `900 ms` and `1.2 s` are 900 and 1200. `°F` among `°C` is a bad cell. `shoal simulate` takes
+      no units.
+    - Names: `5xx`, `1.2.3` and `1e5432` stay text. So does `007`, among words or in a column whose
+      name ends in a word such as `id`, `code` or `version`. JSON values keep their types, so
+      `"12.5"` is text.
+    - Blank cells: empty, `-`, `NA`, `n/a` and `null`. They write nothing, so the value before them
+      holds.
+    - No reading: `NaN` and `unavailable`, and among numbers `unknown`, `undefined`, `none` and
+      `inf`. They write NaN, which rules see as unknown.
+
+    What has two readings is settled by the rest of the file. If nothing there settles it, reading
+    stops with a message that names the line and the field to set.
+
+    A row with no readable time, such as a row of units or totals, is a bad row. A word in a column
+    of numbers is reported and is no reading, and the rest of its row is kept. A line may have
+    1,048,575 characters, and a file 1,000 different headers and 100,000 series.
+
+    These exports have a row for each sensor, and need no `key_column`:
+
+    - Home Assistant's history gives each `entity_id`, such as `sensor.freezer`, beside the columns.
+    - InfluxDB's annotated CSV gives `MEASUREMENT.FIELD.TAG...`, beside the columns.
+    - `sar` and `sadf -d` give keys such as `eth0.rxkB/s` and `0.%user` for several devices. The
+      total of the CPUs is `%user`.
+    - Prometheus's JSON, of up to 128 MiB, gives the metric's name and then the values of the labels
+      that differ, in the order of their names, as in `up.web1`. With neither, the key is `value`.
+    """
 
     history: History = 1024
     path: Path
+    """The file to replay."""
     speed: Annotated[float, Meta(gt=0)] | Literal["max"] = 1.0
+    """How many times faster than its own pace it is replayed."""
     time_column: str | None = None
+    """The column of times. Default: worked out."""
     time_format: str | None = None
+    """How to read the times. Default: worked out.
+
+    ISO 8601, `2024/3/14`, `14.03.2024`, `3/14/24 4:10 PM`, `14 Mar 2024`, the dates of HTTP, syslog
+    and access logs, and Unix times in seconds down to nanoseconds need no format. `01/02/2024` may
+    need one, and so may `45352.41`, which is either seconds or a spreadsheet's days. Give a
+    `strptime` format, or `"seconds"`, `"milliseconds"`, `"microseconds"`, `"nanoseconds"` or
+    `"spreadsheet"`.
+
+    A time that states its zone is in that zone: `Z`, `+0100`, `GMT+2`, `CET` or `Europe/Berlin`,
+    also as Go, Java, `date` and mail write them. So is a column headed `Time (UTC)`. An
+    abbreviation with several meanings, such as `CST` or `IST`, must be one that the config's
+    `timezone` uses, or it is refused. Any other time is in that `timezone`.
+
+    A time with no year or date is placed nearest to the time before it. The first is placed shortly
+    before the file was last changed, or on the date in `sar`'s title (month first, if in doubt).
+    One in the hour that summer time repeats follows the same sensor's rows before it, whether they
+    run forward or backward.
+    """
     decimal: Literal[".", ","] | None = None
+    """The decimal mark. Default: worked out.
+
+    It settles `1,234`, and `1.234` between semicolons.
+    """
     encoding: str = "utf-8"
+    """The file's encoding, such as `"cp1252"` or `"utf-16"`."""
     key_column: str | None = None
+    """The column that names each row's sensor.
+
+    Several columns, as in `"host,item"`, are joined with dots. Without `value_column`, each other
+    cell goes to `NAME.SENSOR.COLUMN`.
+    """
     value_column: str | None = None
+    """The column that holds that sensor's value."""
+
+    key_meanings: ClassVar = {
+        "NAME.COLUMN": "Each cell of that column.",
+        "NAME.SENSOR": "With `value_column`, each reading of that sensor.",
+    }
 
     def open(self, zone: tzinfo, on_bad: Callable[[str], None], path: Path | None = None) -> Table:
         """The table at `path`, by default this capture's own, read with this capture's options."""

@@ -15,6 +15,7 @@ from contextlib import closing
 from datetime import tzinfo
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote, unquote
 
 from shoal.errors import BoardFull, ShoalError
@@ -42,10 +43,54 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
 class TailCapture(LineCapture, frozen=True, kw_only=True, tag="tail"):
-    """The lines of a growing file, or of several."""
+    """The lines of a growing file, or of several.
+
+    - A file that does not exist yet is read from its start when it appears.
+    - A line that arrives in several writes is one event. A last line with no newline is read after
+      5 s of quiet, or once the next file has content.
+    - If the file is renamed and its writer goes on, both files are followed, the old one until it
+      has been quiet for 5 minutes.
+    - If it is truncated or rewritten, it is read from its start, after any unread lines in a
+      `copytruncate` copy.
+    - If it was rotated while Shoal was down or behind, the rest of the old file is read, then each
+      rotation since, and then the new file.
+    - If a rotation is gone, damaged or unreadable, an alert says that lines are missed, and the
+      rest are read.
+
+    Rotations may be:
+
+    - Numbered or dated, as in `app.log.1`, `app.log-20240301`, `app.log.2024-03-01_10`,
+      `app-20240301.log` and `app.log.old`.
+    - Numbered before the suffix, as in `app.1.log`. Another worker's log may look like that, so
+      these count only if one is compressed, or is the file that was being read.
+    - Compressed, as `.gz`, `.bz2`, `.xz` or `.lzma`. `.zst`, `.lz4`, `.zip` and `.Z` need the
+      program `zstd`, `lz4` or `gzip`.
+    - In a directory inside the log's own that has no log of the same name, or in an `olddir` of
+      `/etc/logrotate.conf` or `/etc/logrotate.d`.
+
+    A file is known again by the last 512 bytes that were seen in it. An empty one is known only by
+    its time. So while a log is empty, a rotation that is deleted unread, or that comes just after
+    the clock was set back, can go unnoticed. Whether numbers count up or down is also told by
+    times. So if a log has just two numbered rotations, both made while Shoal was down, and the
+    clock was set back between them, the newer can go unnoticed once the clock has caught up.
+    `copytruncate` itself loses what is written between its copy and its truncation.
+    """
 
     path: Path
+    """The file, or a glob.
+
+    In a glob, `**` stands for any depth of directories. A file that appears later is read from its
+    start. Rotations and compressed files that match are read once, as part of their own log, and a
+    file that is renamed keeps its position. Up to 1,000 logs are followed. One that cannot be read
+    raises an alert, and does not stop the others.
+    """
     start: Start = "end"
+    """Where to begin, at the first start only."""
+
+    key_meanings: ClassVar = {
+        "NAME": "Each line.",
+        "NAME.path": "With a glob, the log that the line is from.",
+    }
 
     @property
     def glob(self) -> str | None:

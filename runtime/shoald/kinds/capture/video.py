@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import tzinfo
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from msgspec import Meta
 
@@ -35,12 +35,25 @@ class _NotInPlace(Exception):
 
 
 class VideoCapture(Capture, frozen=True, kw_only=True, tag="video"):
-    """Frames from a camera, a stream or a file."""
+    """Frames from a camera, a stream or a file. It needs the extra `video`.
+
+    Frames are decoded straight into the board's memory. A camera or a stream that fails is opened
+    again for ever. A file stands in for a camera: it plays at its own pace from each start of the
+    capture.
+    """
 
     history: History = 1
     source: str | Annotated[int, Meta(ge=0)]
+    """A camera's number or device, a stream's URL, or a file."""
     fps: Annotated[float, Meta(gt=0)] | None = None
+    """The most frames a second. Default: every frame."""
     loop: bool = False
+    """Play a file for ever."""
+
+    key_meanings: ClassVar = {
+        "NAME": "Each frame, as a `uint8` array of height × width × BGR.",
+        "shoal.capture.NAME.connected": "Whether frames are coming from a camera or a stream.",
+    }
 
     def check(self) -> None:
         if self.loop and re.search(r"://|^\d+$|^/dev/v", str(self.source)):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import tzinfo
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 from urllib.parse import parse_qs
 
 from msgspec import Meta
@@ -33,12 +33,41 @@ _PRIVATE_HEADERS = {"authorization", "proxy-authorization", "cookie"}
 
 
 class WebhookCapture(Capture, frozen=True, kw_only=True, tag="webhook"):
-    """What other programs post."""
+    """What other programs post.
+
+    Each POST or PUT, to any path, is an event. Its body is read as JSON, as a dict of a form's
+    fields, as text, or else as bytes. With no body, the event is the query's fields.
+
+    The answer is 200 only once the event is on the board. It is 503, which asks the sender to try
+    again, while the rules are `history` events behind, the board is full or 64 bodies are being
+    read. A wrong secret gets 401, a body over 1 MiB 413, and one that takes over 10 s 408. Each
+    refusal is counted and logged. A reboot empties the board, and so loses an event that the rules
+    had not yet seen. There is no TLS: beyond a network that you trust, put a reverse proxy in
+    front.
+    """
 
     history: History = 256
     port: Annotated[int, Meta(ge=1, le=65_535)]
+    """The port that it listens on."""
     secret: str
+    """What a sender must know, of 8 characters or more; write it as `"${VAR}"`.
+
+    - Alertmanager, Grafana and Home Assistant's `rest_command` give it as
+      `Authorization: Bearer SECRET`, or as the password of basic authentication with any user name.
+    - GitHub signs the body with it, in `X-Hub-Signature-256`.
+    - Grafana can sign too: give it as the HMAC secret, with the default header and no timestamp
+      header.
+    - GitLab gives it as the secret token, in `X-Gitlab-Token`.
+    - A sender that takes only a URL gives it as `?token=SECRET`, or as the last part of the path.
+    """
     host: str = "127.0.0.1"
+    """The address that it listens on."""
+
+    key_meanings: ClassVar = {
+        "NAME": "Each request's body.",
+        "NAME.path": "Its path.",
+        "NAME.headers": "Its headers, with lower-case names and no credentials.",
+    }
 
     def check(self) -> None:
         if len(self.secret) < _MIN_SECRET:

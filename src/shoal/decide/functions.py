@@ -1,7 +1,7 @@
 """The functions that rules can call. Each is one row of `FUNCTIONS`, at the end of this file.
 
 The parser, its error messages, the history that keys are given and the inputs that a decision shows
-all follow from the row. To add a function, add its row and its code, and a line to the manual.
+all follow from the row. To add a function, add its row and its code, and run `make docs`.
 """
 
 import math
@@ -71,6 +71,7 @@ class Function:
     gives_seconds: bool = False  # so it may be compared with a duration, such as "4h"
     optional: int = 0  # further values that it may be given, after `args`
     shown_with: str = ""  # a function of the same arguments, which a decision shows beside this one
+    doc: str = ""  # what it gives; the first paragraph is its row in the reference
 
 
 class Age(FunctionState):
@@ -206,54 +207,244 @@ class Anomaly(FunctionState):
 
 _WINDOWED = Arg.SERIES, Arg.WINDOW
 _ROWS = (
-    Function("len(x)", (Arg.VALUE,), len),
-    Function("abs(x)", (Arg.VALUE,), abs),
-    Function("min(x)", (Arg.VALUES,), partial(min, default=UNKNOWN)),
-    Function("max(x)", (Arg.VALUES,), partial(max, default=UNKNOWN)),
-    Function("any(x)", (Arg.ITEMS,), partial(quantifier, True), is_condition=True),
-    Function("all(x)", (Arg.ITEMS,), partial(quantifier, False), is_condition=True),
+    Function("len(x)", (Arg.VALUE,), len, doc="The length, as in Python."),
+    Function("abs(x)", (Arg.VALUE,), abs, doc="The absolute value."),
+    Function(
+        "min(x)",
+        (Arg.VALUES,),
+        partial(min, default=UNKNOWN),
+        doc="The least of a list, or of several values.",
+    ),
+    Function(
+        "max(x)",
+        (Arg.VALUES,),
+        partial(max, default=UNKNOWN),
+        doc="The greatest of a list, or of several values.",
+    ),
+    Function(
+        "any(x)",
+        (Arg.ITEMS,),
+        partial(quantifier, True),
+        is_condition=True,
+        doc="Whether any item is true.",
+    ),
+    Function(
+        "all(x)",
+        (Arg.ITEMS,),
+        partial(quantifier, False),
+        is_condition=True,
+        doc="Whether every item is true.",
+    ),
     Function(
         "exists(cpu)",
         (Arg.VALUE,),
         lambda value: value is not UNKNOWN,
         is_condition=True,
         takes_unknown=True,
+        doc="Whether it is known.",
     ),
     Function(
         'matches(line, "(?i)error")',
         (Arg.VALUE, Arg.REGEX),
         lambda text, regex: regex.search(text) is not None,
         is_condition=True,
+        doc="Whether Python's `re.search` finds the regular expression.",
     ),
-    Function("age(cpu)", (Arg.KEY,), Age.seconds, Age, grows_with_time=True, gives_seconds=True),
-    Function('avg_over(cpu, "5m")', _WINDOWED, Moments.mean, Moments),
-    Function('sum_over(cpu, "5m")', _WINDOWED, Moments.sum, Moments),
-    Function('zscore(cpu, "5m")', _WINDOWED, Moments.zscore, Moments),
-    Function('min_over(cpu, "5m")', _WINDOWED, Least.extreme, Least),
-    Function('max_over(cpu, "5m")', _WINDOWED, Greatest.extreme, Greatest),
-    Function('count_over(cpu, "5m")', _WINDOWED, Writes.count, Writes),
-    Function('changes(cpu, "5m")', _WINDOWED, Changes.changes, Changes),
-    Function('rate(cpu, "5m")', _WINDOWED, Window.rate, Window),
-    Function('quantile_over(cpu, "5m", 0.95)', (*_WINDOWED, Arg.FRACTION), Ranks.quantile, Ranks),
-    Function("novel(line)", (Arg.SERIES,), Novelty.is_novel, Novelty, is_condition=True),
-    Function("anomaly(cpu)", (Arg.SERIES,), Anomaly.score, Anomaly, shown_with="expected"),
-    Function("expected(cpu)", (Arg.SERIES,), Anomaly.expected, Anomaly),
-    Function("number(x)", (Arg.VALUE, Arg.UNIT), read_number),
-    Function("prev(door)", (Arg.SERIES,), Previous.value, Previous),
-    Function('increase(errors, "5m")', _WINDOWED, Increase.sum, Increase),
+    Function(
+        "age(cpu)",
+        (Arg.KEY,),
+        Age.seconds,
+        Age,
+        grows_with_time=True,
+        gives_seconds=True,
+        doc="""The seconds since the key's last write, or since start-up if there was none.
+
+        It may be compared with a duration, as in `age(door) > "5m"`.
+        """,
+    ),
+    Function(
+        'avg_over(cpu, "5m")',
+        _WINDOWED,
+        Moments.mean,
+        Moments,
+        doc="""The mean of the writes in the window.
+
+        A window includes the newest write and excludes its far edge, and weighs each write alike.
+        """,
+    ),
+    Function(
+        'sum_over(cpu, "5m")',
+        _WINDOWED,
+        Moments.sum,
+        Moments,
+        doc="The sum of the writes in the window.",
+    ),
+    Function(
+        'zscore(cpu, "5m")',
+        _WINDOWED,
+        Moments.zscore,
+        Moments,
+        doc="How many standard deviations the newest write lies from the window's mean.",
+    ),
+    Function(
+        'min_over(cpu, "5m")', _WINDOWED, Least.extreme, Least, doc="The least write in the window."
+    ),
+    Function(
+        'max_over(cpu, "5m")',
+        _WINDOWED,
+        Greatest.extreme,
+        Greatest,
+        doc="The greatest write in the window.",
+    ),
+    Function(
+        'count_over(cpu, "5m")',
+        _WINDOWED,
+        Writes.count,
+        Writes,
+        doc="""The number of writes in the window; of a condition, the number that met it.
+
+        It is 0 for an empty window, so it is always known.
+        """,
+    ),
+    Function(
+        'changes(cpu, "5m")',
+        _WINDOWED,
+        Changes.changes,
+        Changes,
+        doc="How often in the window the value differed from the one before.",
+    ),
+    Function(
+        'rate(cpu, "5m")',
+        _WINDOWED,
+        Window.rate,
+        Window,
+        doc="""The change a second, from the window's first write to its last.
+
+        It is negative if a counter was reset. For a counter, divide `increase` by the seconds.
+        """,
+    ),
+    Function(
+        'quantile_over(cpu, "5m", 0.95)',
+        (*_WINDOWED, Arg.FRACTION),
+        Ranks.quantile,
+        Ranks,
+        doc="That quantile of the window, interpolated.",
+    ),
+    Function(
+        "novel(line)",
+        (Arg.SERIES,),
+        Novelty.is_novel,
+        Novelty,
+        is_condition=True,
+        doc="""Whether this is the first time that a line's shape is seen.
+
+        Words that hold a digit are all alike. It learns only what it is asked about, so
+        `"ERROR" in log and novel(log)` learns errors alone.
+        """,
+    ),
+    Function(
+        "anomaly(cpu)",
+        (Arg.SERIES,),
+        Anomaly.score,
+        Anomaly,
+        shown_with="expected",
+        doc="A learned score from 0 to 1, where over 0.5 deserves an alarm.",
+    ),
+    Function(
+        "expected(cpu)",
+        (Arg.SERIES,),
+        Anomaly.expected,
+        Anomaly,
+        doc="What `anomaly` expected the latest value to be.",
+    ),
+    Function(
+        "number(x)",
+        (Arg.VALUE, Arg.UNIT),
+        read_number,
+        doc="""Text such as `"1.2 s"` as a number; `number(x, "ms")` gives it in that unit.
+
+        A word is unknown, and digits that cannot be read, such as `"1,5"`, are an error.
+        """,
+    ),
+    Function(
+        "prev(door)",
+        (Arg.SERIES,),
+        Previous.value,
+        Previous,
+        doc="Its known value before the latest write, of 64 KiB at most.",
+    ),
+    Function(
+        'increase(errors, "5m")',
+        _WINDOWED,
+        Increase.sum,
+        Increase,
+        doc="""How much a counter rose in the window, allowing for resets.
+
+        It adds up the step that each write in the window made. A fall is a reset, after which the
+        counter is taken to have begun at zero. A step over a gap longer than the window counts only
+        in proportion.
+        """,
+    ),
     Function(
         'time_until(free, 0, "1h")',
         (Arg.SERIES, Arg.VALUE, Arg.WINDOW),
         Trend.time_until,
         Trend,
         gives_seconds=True,
+        doc="""The seconds until it reaches the target, by its trend over the window.
+
+        The trend is the median of slopes across the window, so a spike is no trend. It is unknown
+        until there are three writes that span half the window. It counts from the newest write. It
+        is 0 if the value passed the target within the window, and infinite if the value is level or
+        moves away. It may be compared with a duration, such as `"4h"`.
+        """,
     ),
-    Function('firing("rule")', (Arg.RULE,), OtherRule.is_firing, OtherRule, is_condition=True),
-    Function("now()", (), Calendar.now, Calendar, gives_seconds=True),
-    Function("hour()", (), Calendar.hour, Calendar),
-    Function("weekday()", (), Calendar.weekday, Calendar),
     Function(
-        'during("mon-fri 08:00-18:00")', (Arg.HOURS,), Calendar.during, Calendar, is_condition=True
+        'firing("rule")',
+        (Arg.RULE,),
+        OtherRule.is_firing,
+        OtherRule,
+        is_condition=True,
+        doc="""Whether that rule is firing.
+
+        Rules that depend on each other in a circle are refused.
+        """,
+    ),
+    Function(
+        "now()",
+        (),
+        Calendar.now,
+        Calendar,
+        gives_seconds=True,
+        doc="""The Unix time in seconds.
+
+        It is the time of the write in hand. A difference from it may be compared with a duration,
+        as in `now() - job.started > "2h"`.
+        """,
+    ),
+    Function(
+        "hour()", (), Calendar.hour, Calendar, doc="The hour in the config's zone, from 0 to 23."
+    ),
+    Function(
+        "weekday()",
+        (),
+        Calendar.weekday,
+        Calendar,
+        doc="The day, from 0 for Monday to 6 for Sunday.",
+    ),
+    Function(
+        'during("mon-fri 08:00-18:00")',
+        (Arg.HOURS,),
+        Calendar.during,
+        Calendar,
+        is_condition=True,
+        doc="""Whether the time is within those days and hours.
+
+        It takes days, hours or both: `"sat,sun"`, `"22:00-06:00"`,
+        `"mon-fri 08:00-12:00 13:00-18:00"`. The end of a range of hours is left out. Hours that
+        pass midnight belong to the day on which they begin, so `"fri 22:00-06:00"` includes early
+        Saturday.
+        """,
     ),
 )
 FUNCTIONS = {row.example.partition("(")[0]: row for row in _ROWS}
