@@ -1,6 +1,7 @@
 """What a handler has started: which of it dies with the handler, and which was left running."""
 
 import os
+import resource
 import signal
 import time
 from collections.abc import Iterator
@@ -48,6 +49,23 @@ def kill_descendants(handler: int, worker_id: str, number: int) -> None:
             except OSError:  # it has ended, or become another user
                 unkillable.add(pid)
         time.sleep(0.001)
+
+
+class ForkDetector:
+    """Tells whether this process may have started another, without the cost of reading /proc."""
+
+    def __init__(self) -> None:
+        self._reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+
+    def has_forked(self) -> bool:
+        """Since the last call. A child is still there, or else its usage has been added up."""
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            before, self._reaped = self._reaped, resource.getrusage(resource.RUSAGE_CHILDREN)
+            # With SIGCHLD ignored, a child leaves no trace.
+            return self._reaped != before or signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN
+        return True
 
 
 def left_running(mark: ProcessMark) -> list[str]:

@@ -16,7 +16,7 @@ from shoal.tasks.task import Handler, Task
 from shoal.tasks.worker_options import is_async
 from shoald.config.executor import ACTIONS_POOL, QuotaConfig, WorkerConfig
 from shoald.executor._bus_provider import BusProvider
-from shoald.executor._descendants import left_running
+from shoald.executor._descendants import ForkDetector, left_running
 from shoald.executor._gate import perform_if_approved
 from shoald.executor._lease_monitor import MonitoredWorker
 from shoald.pipeline.settings import Delivery
@@ -94,12 +94,14 @@ def _action_handler(context: Context, delivery: Delivery) -> Handler:
         else partial(delivery.perform, context)
     )
 
+    forks = ForkDetector()
+
     def handle(task: Task) -> object:
         with lineage.marking(task=next(_task_numbers)):
             try:
                 return perform(task)
             finally:
-                if runs_programs and (mark := lineage.own_mark()) and (left := left_running(mark)):
+                if runs_programs and forks.has_forked() and (mark := lineage.own_mark()) and (left := left_running(mark)):
                     log.warning(
                         "%s left %s running, until the executor next stops or reloads. "
                         "A command that means to should have detach = true",
