@@ -1,13 +1,16 @@
 """`app.simulate()`, and an app's own rule functions."""
 
 import json
+import socket
 import sys
-from contextlib import nullcontext
+import threading
+import time
+from contextlib import nullcontext, suppress
 from datetime import datetime
 
 import pytest
 
-from shoal import ShoalError
+from shoal import ShoalError, time_limit
 from shoald import App, ConfigError
 
 
@@ -150,11 +153,33 @@ def spin(x):
         pass
 
 
+def hang(x):
+    threading.Event().wait()
+
+
+def poll(x):
+    while True:
+        with suppress(Exception):
+            time.sleep(0.002)
+
+
+def receive(x):
+    near, far = socket.socketpair()
+    with near, far:
+        near.recv(1)
+
+
+@pytest.mark.timeout(60, method="thread")  # which leaves the alarm signal free
 @pytest.mark.parametrize(
     ("function", "error"),
-    [(lambda x: x / 0, "division by zero"), (spin, "it took over"), (sys.exit, "sys.exit")],
+    [
+        (lambda x: x / 0, "division by zero"),
+        (sys.exit, "sys.exit"),
+        *((slow, "it took over 30 ms") for slow in (spin, hang, poll, receive)),
+    ],
 )
-def test_a_function_that_fails_harms_only_its_rule(app, function, error):
+def test_a_function_that_fails_harms_only_its_rule(app, function, error, monkeypatch):
+    monkeypatch.setattr(time_limit, "LIMIT_SECONDS", 0.03)
     app.function("f")(function)
     app.rule("bad", when="f(x) > 0", action="note")
     app.rule("good", when="x > 0", action="note")

@@ -1,6 +1,9 @@
 """No rule can hold the others up for long."""
 
+import ctypes
+import os
 import signal
+import time
 
 import pytest
 
@@ -32,6 +35,34 @@ def test_a_slow_rule_is_skipped_on_that_event_and_named(slow, monkeypatch):
     assert list(backtest.first_errors) == ["slow"]
     assert "was skipped there" in backtest.first_errors["slow"]
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+
+
+@time_limit.time_limited
+def limited(function):
+    return time_limit.call_blocking(function)
+
+
+@pytest.mark.timeout(60, method="thread")  # which leaves the alarm signal free
+def test_a_pause_is_not_counted_against_a_call(monkeypatch):
+    monkeypatch.setattr(time_limit, "LIMIT_SECONDS", 0.1)
+    if not (child := os.fork()):
+        try:
+            with time_limit.enforced():
+                limited(lambda: (os.kill(os.getpid(), signal.SIGSTOP), time.sleep(0.02)))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.waitpid(child, os.WUNTRACED)
+    time.sleep(0.3)  # the pause
+    os.kill(child, signal.SIGCONT)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_compiled_code_that_waits_through_signals_is_reported_as_it_returns(monkeypatch):
+    monkeypatch.setattr(time_limit, "LIMIT_SECONDS", 0.03)
+    with time_limit.enforced(), pytest.raises(time_limit.TooSlow):
+        limited(lambda: ctypes.CDLL(None).system(b"sleep 0.3"))
 
 
 def test_the_daemon_names_a_slow_rule_which_still_takes_later_events(tmp_path, board_name):

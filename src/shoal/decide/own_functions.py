@@ -13,6 +13,7 @@ from shoal.decide._operators import known
 from shoal.decide.functions import FUNCTIONS, Arg, Function
 from shoal.decide.policy import Signature
 from shoal.decide.scope import UNKNOWN
+from shoal.time_limit import call_blocking
 
 _rows: ContextVar[Mapping[str, Function]] = ContextVar("rows", default=MappingProxyType({}))
 
@@ -45,7 +46,7 @@ def _row(signature: Signature, find: Callable[[str], Callable[..., Any]]) -> Fun
         if function is None:
             function = find(signature.call)
         try:
-            result = function(*values)
+            result = call_blocking(function, *values)
         except SystemExit as error:  # which would end every rule
             raise RuntimeError(f"{signature.call} called sys.exit({error.code!r})") from None
         return UNKNOWN if result is None else known(result)
