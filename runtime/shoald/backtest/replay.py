@@ -118,7 +118,7 @@ class Backtest:
                 self._note_removal(key)
         if len(self.written) < 10_000:
             self.written.update(values)
-        if engine.notifier.decisions:
+        if engine.notifier.log.decisions:
             yield from self._carry_out(engine)
         if not next(self._steps) % _FORGET_EVERY:
             engine.saved.discard_changes()
@@ -157,7 +157,7 @@ class Backtest:
                     engine.llm_queue.skip(id, "no --llm")
             while engine.llm_queue.alerts:
                 self.alerts.append(engine.llm_queue.alerts.pop(0))
-            if engine.notifier.decisions:
+            if engine.notifier.log.decisions:
                 yield from self._carry_out(engine)
                 continue  # what the actions wrote may have led to a question
             expires = self._expiries[0][0] if self._expiries else inf

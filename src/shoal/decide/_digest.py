@@ -127,14 +127,14 @@ class DailyDigest:
     def _send(self) -> None:
         notifier, tally = self._notifier, self._tally()
         if message := self._text(tally):
-            notice = standalone(DIGEST, DIGEST, message, notifier.inputs_for(self._action))
-            shorten(notice, notifier.notice_bytes)
+            notice = standalone(DIGEST, DIGEST, message, notifier.composer.inputs_for(self._action))
+            shorten(notice, notifier.composer.notice_bytes)
             verdict = Verdict(self._action, notice.score, "the daily digest")
-            if held := notifier.check_limits(notice, verdict, is_new=not self._is_held):
+            if held := notifier.limiter.check_limits(notice, verdict, is_new=not self._is_held):
                 self._is_held = True
                 self._save()
                 return self._clock.set(self._timer, held[1])
-            self._last_id = notifier.deliver(notice, verdict)["id"]
+            self._last_id = notifier.limiter.deliver(notice, verdict)["id"]
             self._last, self._lost = tally, _Tally()
             for instance, part, _ in self._still_held():
                 part.is_in_digest = True

@@ -63,7 +63,7 @@ class Escalations:
             return
         if part.due is None or part.due > self._clock.now:  # it has another timer by now
             return
-        notice = notifier.compose_later(instance, ESCALATION, part)
+        notice = notifier.composer.compose_later(instance, ESCALATION, part)
         if not notifier.is_held(notice, part.verdict) and notifier.inhibit(notice, instance):
             return
         message, after = part.message, format_duration(settings.after)
@@ -93,7 +93,7 @@ class Escalations:
             notice.key = keys[0] if len(keys) == 1 else None
             notice.group = named[:MAX_KEYS] if len(keys) > 1 else None
             verdict = Verdict(compiled.action, notice.score, f"acknowledged by {who}")
-            self._notifier.record(notice, "acknowledged", verdict)["acknowledged_by"] = who
+            self._notifier.log.record(notice, "acknowledged", verdict)["acknowledged_by"] = who
         return len(keys)
 
     def _stop(self, instance: RuleInstance, firing: Firing, who: str) -> None:

@@ -115,9 +115,9 @@ class NoticeGroups:
             return
         if instance and part and part.waiting == "governor":
             topic = self.topic(notice.rule, notice.topic)
-            if hold := self._notifier.find_holds(verdict.action, notice.rule, topic, notice.part)[
-                0
-            ]:
+            limiter = self._notifier.limiter
+            hold, _ = limiter.find_holds(verdict.action, notice.rule, topic, notice.part)
+            if hold:
                 return self._notifier.wait(instance, part, "governor", hold.until)
         was_held = part is not None and part.waiting in ("governor", "limit", "group")
         # Reminders, escalations and held notices have waited already, and are due together.
@@ -140,7 +140,7 @@ class NoticeGroups:
         if group and part.sent is None:
             self._add(group, key := instance.key or "", part.topic, part.message)
             if instance.rule.resolved and (line := group.lines.get(key)) and line.message:
-                line.ending = self._notifier.compose(instance, None).message[:1000]
+                line.ending = self._notifier.composer.compose(instance, None).message[:1000]
 
     def resolved(self, rule: Rule, action: str, key: str, topic: str, message: str) -> None:
         group = self._group(
@@ -214,11 +214,11 @@ class NoticeGroups:
             return
         notice = self._compose(group, members)
         if group.kind == "resolved":
-            self._notifier.send_resolved(notice, group.verdict)
-        elif held := self._notifier.check_limits(notice, group.verdict, group.is_new):
+            self._notifier.limiter.send_resolved(notice, group.verdict)
+        elif held := self._notifier.limiter.check_limits(notice, group.verdict, group.is_new):
             for instance, part, _ in members:
                 self._notifier.wait(instance, part, *held)
-            lose, action = partial(self._notifier.lose, group.rule), group.verdict.action
+            lose, action = partial(self._notifier.limiter.lose, group.rule), group.verdict.action
             for key, line in group.lines.items():
                 lose(
                     line.topic or f"{group.rule}:{key}",
@@ -240,7 +240,7 @@ class NoticeGroups:
             for name, part in instance.firing.named_parts() if instance.firing else ():
                 verdict = part.verdict if part.waiting == "group" else None
                 if verdict and _name(group.rule, _kind_of(name), verdict.action) == group.name:
-                    notice = notifier.compose_later(instance, name, part)
+                    notice = notifier.composer.compose_later(instance, name, part)
                     if not (
                         notifier.inhibit(notice, instance)
                         or self._is_held_alone(notice, instance, part, verdict)
@@ -268,14 +268,14 @@ class NoticeGroups:
             if total > (shown := len(lines) - 1):
                 lines.append(f"and {list_names(keys[shown:], total - shown)}")
             message = "\n".join(lines)
-        inputs = self._notifier.inputs_for(group.verdict.action)
+        inputs = self._notifier.composer.inputs_for(group.verdict.action)
         notice = standalone(rule.name, group.topic, message, inputs)
         notice.score, notice.group = group.verdict.score, keys[:MAX_KEYS]
         if total == 1 and keys:
             notice.key, notice.inputs = keys[0], members[0].notice.inputs if members else inputs
         if group.kind == "escalation":
             notice.part, notice.message = ESCALATION, f"Not acknowledged: {message}"
-        shorten(notice, self._notifier.notice_bytes)
+        shorten(notice, self._notifier.composer.notice_bytes)
         return notice
 
     def _deliver(self, group: _Group, members: list[_Member], notice: Notice) -> None:
@@ -290,7 +290,7 @@ class NoticeGroups:
         ]:
             if other.overflow or not keys.isdisjoint(other.lines):
                 self._close(other)  # or the end of the last firing would seem to be this one's
-        record = notifier.deliver(notice, group.verdict)
+        record = notifier.limiter.deliver(notice, group.verdict)
         for instance, part, own in members:
             part.last = f"act ({record['id']}): {record['reason']}"
             if rule.cooldown and group.kind == "firing":

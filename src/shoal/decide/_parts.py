@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from shoal.decide.compiled import CompiledRule
-from shoal.decide.instance import ESCALATION, Firing
+from shoal.decide.instance import ESCALATION, Firing, RuleInstance
+from shoal.decide.notice import Notice
 from shoal.decide.policy import ActionPolicy, Rule
 
 _PROGRESS = "due", "waiting", "deferrals", "verdict", "topic", "sent", "last", "message"
@@ -13,6 +14,19 @@ def action_of(compiled: CompiledRule, part: str | None) -> str:
     if part == ESCALATION and compiled.rule.escalate:
         return compiled.rule.escalate.action
     return part or compiled.action
+
+
+def instance_of(notice: Notice, rules: Mapping[str, CompiledRule]) -> RuleInstance | None:
+    compiled = rules.get(notice.rule)
+    return compiled.instances.get(notice.key) if compiled else None
+
+
+def firing_of(notice: Notice, rules: Mapping[str, CompiledRule]) -> Firing | None:
+    """The firing that the notice is about, or its part of that, if it goes on."""
+    if notice.firing_since is None or not (instance := instance_of(notice, rules)):
+        return None
+    firing = instance.firing
+    return firing.part(notice.part) if firing and firing.since == notice.firing_since else None
 
 
 def told_actions(compiled: CompiledRule, firing: Firing) -> set[str]:

@@ -73,7 +73,7 @@ class Engine:
             policy, self.rules, self.clock, self.saved, self.cache, epoch, serial
         )
         self.notifier.started = now
-        self.llm_queue = self.notifier.llm_queue
+        self.llm_queue = self.notifier.judge.llm_queue
         self.notifier.governor.mode.needs_hook = self.cache.use(FEEDBACK).needs_hook = True
         self._heartbeat_rules = [
             rule for rule in self.rules.values() if rule.rule.on == "heartbeat"
@@ -275,7 +275,7 @@ class Engine:
         )
 
     def take_decisions(self) -> list[Decision]:
-        decisions, self.notifier.decisions = self.notifier.decisions, []
+        decisions, self.notifier.log.decisions = self.notifier.log.decisions, []
         return decisions
 
     def take_state(self) -> dict[str, object]:
@@ -285,7 +285,7 @@ class Engine:
             if name[0] != VOLATILE:  # so no time that outlives a reboot is later than this one
                 entries[WALL] = self._wall_entry()
                 break
-        entries[CLOCK] = (self.clock.now, self.notifier.serial)
+        entries[CLOCK] = (self.clock.now, self.notifier.log.serial)
         return entries
 
     def heartbeat_state(self) -> str:

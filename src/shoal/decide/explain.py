@@ -32,7 +32,7 @@ def explain(engine: Engine, instance: RuleInstance) -> dict[str, Any]:
         truth, error = None if value is UNKNOWN else bool(value), None
     except Exception as failure:
         truth, error = None, f"`when` fails: {failure}"
-    notice = compose(instance, None, engine.notifier.score(instance))
+    notice = compose(instance, None, engine.notifier.composer.score(instance))
     if firing:
         state, why = "firing", _firing(engine, instance, firing, notice.topic)
     else:
@@ -123,7 +123,7 @@ def _holds(
     notifier, rule = engine.notifier, instance.rule
     if rule.group and not notifier.governor.holds_topic(topic, rule.urgent):
         topic = notifier.groups.topic(rule.name, topic)
-    holds = notifier.find_holds(action_of(instance.compiled, part), rule.name, topic, part)
+    holds = notifier.limiter.find_holds(action_of(instance.compiled, part), rule.name, topic, part)
     return [hold for hold in holds if hold]
 
 
@@ -139,7 +139,7 @@ def explain_digest(engine: Engine) -> dict[str, Any]:
     """When the next digest is due, what would hold it, and what it would say now."""
     digest, settings, clock = engine.notifier.digest, engine.policy.governor.digest, engine.clock
     assert digest and settings
-    holds = engine.notifier.find_holds(settings.action, DIGEST, DIGEST)
+    holds = engine.notifier.limiter.find_holds(settings.action, DIGEST, DIGEST)
     due = clock.now if digest.is_due else digest.schedule.next - clock.skew
     return {
         "action": settings.action,
@@ -188,7 +188,8 @@ def _learned_route(engine: Engine, instance: RuleInstance, part: str | None, rou
     if not instance.rule.learn:
         return route
     cause = max(instance.causes, key=lambda cached: cached.time, default=None)
-    learning, notice = engine.notifier.learning, engine.notifier.compose(instance, cause, part)
+    notice = engine.notifier.composer.compose(instance, cause, part)
+    learning = engine.notifier.learning
     if recall := learning.recall(notice):
         what = "act" if recall.outcome == "act" else "stay silent"
         return f"{what}, as it has {recall.reason} ({recall.cases[0].message})"
@@ -203,7 +204,7 @@ def _outlook(engine: Engine, instance: RuleInstance, topic: str) -> list[str]:
         found.append(f"it would be held: {inhibitor} is firing")
     for part in compiled.parts or (None,):
         obstacles = []
-        if unsure := notifier.doubt(compiled, part, notifier.score(instance, part)):
+        if unsure := notifier.judge.doubt(compiled, part, notifier.composer.score(instance, part)):
             blocked = engine.llm_queue.why_unavailable()
             route = f"use its fallback: {blocked}" if blocked else f"go to the model: {unsure}"
             obstacles.append(_learned_route(engine, instance, part, route))

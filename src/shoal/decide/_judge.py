@@ -1,0 +1,139 @@
+"""The verdict on an unsure notice: from what its rule has learned, the model, or the fallback."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from shoal.decide import policy as rules
+from shoal.decide._clock import Clock
+from shoal.decide._learner import Recall
+from shoal.decide._parts import (
+    firing_of,
+    instance_of,
+)
+from shoal.decide.compiled import CompiledRule
+from shoal.decide.instance import RuleInstance, Verdict
+from shoal.decide.llm_queue import LlmQueue, build_call
+from shoal.decide.notice import Notice
+from shoal.decide.policy import Outcome, Policy
+from shoal.decide.prompt import Answer
+from shoal.decide.saved_state import SavedState
+
+if TYPE_CHECKING:
+    from shoal.decide._notifier import Notifier
+
+DEFER_SECONDS = 120.0
+MAX_DEFERRALS = 3
+
+
+class Judge:
+    """A notice goes from `ask` back to the notifier, at once or when the answer comes."""
+
+    def __init__(
+        self,
+        notifier: Notifier,
+        policy: Policy,
+        compiled: dict[str, CompiledRule],
+        clock: Clock,
+        saved: SavedState,
+    ) -> None:
+        self._notifier, self._policy, self._compiled, self._clock = (
+            notifier,
+            policy,
+            compiled,
+            clock,
+        )
+        self._log, self._topics, self._learning = notifier.log, notifier.topics, notifier.learning
+        self.llm_queue = LlmQueue(
+            policy.fusion, clock, saved, self._is_wanted, self._on_result, self._on_answer
+        )
+
+    def doubt(self, compiled: CompiledRule, part: str | None, score: float) -> str | None:
+        """Why the notice goes to the model. A dismissed page casts no doubt on a note beside it."""
+        is_spared = part and compiled.disturbs and not self._policy.actions[part].disturbs
+        dismissals = (
+            0 if is_spared else self._topics.dismissals(compiled.rule.name, self._clock.now)
+        )
+        return rules.doubt(compiled.rule, score, dismissals)
+
+    def ask(self, notice: Notice, instance: RuleInstance) -> None:
+        rule = instance.rule
+        if rule.learn and (recall := self._learning.answer(notice, self.llm_queue.can_spare())):
+            return self._on_result(notice, recall, None)
+        call = partial(build_call, notice, instance, self._topics.about(notice.topic), self._clock)
+        self.llm_queue.ask(notice, call, is_by_key=bool(rule.evidence))
+
+    def _is_wanted(self, notice: Notice) -> bool:
+        if notice.firing_since is None:
+            compiled = self._compiled.get(notice.rule)
+            return compiled is not None and notice.part in (None, *compiled.rule.action_names)
+        return (
+            firing := firing_of(notice, self._compiled)
+        ) is not None and firing.waiting == "model"
+
+    def _on_answer(self, notice: Notice, answer: Answer) -> None:
+        """The notice is the one that the model was shown, and its decision comes next."""
+        self._learning.learn(self._log.next_id(notice), notice, answer)
+
+    def _on_result(
+        self, notice: Notice, result: Answer | Recall | str, asked: float | None
+    ) -> None:
+        compiled, instance = self._compiled[notice.rule], instance_of(notice, self._compiled)
+        if compiled.parts and not notice.part:  # a reload has made `action` a list meanwhile
+            for name in compiled.parts:
+                self._on_result(replace(notice, part=name), result, asked)
+            return
+        rule = compiled.rule
+        firing, fusion, now = (
+            firing_of(notice, self._compiled),
+            self._policy.fusion,
+            self._clock.now,
+        )
+        is_stale = rule.on == "heartbeat" and asked is not None
+        if is_stale and firing and instance and instance.has_cleared(instance.test(instance.when)):
+            # A heartbeat rule has not been evaluated since it asked. Its timer will now clear it.
+            return self._notifier.wait(instance, firing, "deferral", now)
+        verdict = Verdict(notice.part or compiled.action, notice.score, "", was_unsure=True)
+        outcome: Outcome
+        if asked is not None:
+            verdict.asked, verdict.answered = asked, now
+        if not isinstance(result, Recall) and (recall := self._learning.recall(notice)):
+            # What was learned outranks a fallback, and a person outranks the model.
+            result = recall if isinstance(result, str) or recall.is_from_person else result
+        if isinstance(result, Recall):
+            outcome = result.outcome
+            self._learning.judge(notice, result, verdict)
+        elif isinstance(result, Answer) and fusion and result.action in rule.choices:
+            verdict.system, verdict.action = "slow", notice.part or result.action
+            verdict.score = fusion.fuse(notice.score, result.score / 100)
+            verdict.wording, verdict.annoyance = result.wording, result.interruption_cost / 100
+            verdict.reason = (
+                f"the model gave {result.score}, with urgency {result.urgency} and relevance "
+                f"{result.relevance}: {result.reason}"
+            )
+            outcome = fusion.outcome(notice.score, result.score)
+            if outcome == "defer" and not (firing and firing.deferrals < MAX_DEFERRALS):
+                outcome = "silence"
+        else:
+            outcome = rules.fallback(rule, notice.score)
+            why = result if isinstance(result, str) else "the rule changed while the model thought"
+            verdict.reason = f"fallback: {why}"
+        unsure = self.doubt(compiled, notice.part, notice.score)
+        if unsure and rule.ask is None:
+            verdict.reason += f" ({unsure})"
+        is_cooling = instance and instance.is_each and now < instance.cooldown_end
+        if outcome == "act" and is_cooling and not self._notifier.has_begun_cooldown(notice):
+            outcome, verdict.reason = "silence", "another notice began the cooldown meanwhile"
+        if outcome == "act":
+            if not self._notifier.inhibit(notice, instance):
+                self._notifier.act(notice, instance, verdict)
+            return
+        self._log.record(notice, outcome, verdict)
+        if firing and instance and outcome == "defer":
+            firing.deferrals += 1
+            self._notifier.wait(instance, firing, "deferral", self._clock.present + DEFER_SECONDS)
+        elif firing and instance:
+            self._notifier.await_reminder(instance, firing)

@@ -1,0 +1,141 @@
+"""A notice's last stage: the governor and its action's `limit` hold it, or it is sent."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from shoal.decide._clock import Clock
+from shoal.decide._decision_log import DecisionLog
+from shoal.decide._key_cache import KeyCache
+from shoal.decide.governor import (
+    ActionLimits,
+    NoticeHold,
+    NoticeKind,
+    RecipientLimits,
+    Unsent,
+    held_suffix,
+    own_unsent,
+)
+from shoal.decide.instance import ESCALATION, Verdict, Wait
+from shoal.decide.notice import Notice
+from shoal.decide.policy import DIGEST, Policy
+from shoal.decide.topic_history import TopicHistory
+
+if TYPE_CHECKING:
+    from shoal.decide._digest import DailyDigest
+
+
+class Limiter:
+    """It knows notices and not firings: whoever it holds up has to try again."""
+
+    def __init__(
+        self, policy: Policy, clock: Clock, cache: KeyCache, log: DecisionLog, topics: TopicHistory
+    ) -> None:
+        self._policy, self._clock, self._log, self._topics = policy, clock, log, topics
+        self._urgent = {rule.name for rule in policy.rules if rule.urgent}
+        self.governor = RecipientLimits(policy.governor, clock, cache.saved, cache)
+        self.limits = ActionLimits(policy.actions, clock, cache.saved)
+        self.digest: DailyDigest | None = None  # which is told of what is lost
+
+    def find_holds(
+        self, action: str, rule: str, topic: str, part: str | None = None
+    ) -> tuple[NoticeHold | None, NoticeHold | None]:
+        """What would hold the action now: the governor, and its own limit."""
+        settings, by_governor = self._policy.actions[action], None
+        if settings.disturbs:
+            kind = self._kind_of(rule, part)
+            by_governor = self.governor.find_hold(settings.recipient, rule, topic, kind)
+        return by_governor, self.limits.find_hold(action) if settings.limit else None
+
+    def check_limits(
+        self, notice: Notice, verdict: Verdict, is_new: bool
+    ) -> tuple[Wait, float] | None:
+        """What holds the notice, and when to try again. A new hold is recorded."""
+        by_governor, by_limit = self.find_holds(
+            verdict.action, notice.rule, notice.topic, notice.part
+        )
+        if not (hold := by_governor or by_limit):
+            return None
+        until = self._record_hold(notice, verdict, hold, is_new, is_limit=hold is by_limit)
+        return "governor" if by_governor else "limit", until
+
+    def lose(
+        self, rule: str, topic: str, message: str | None, action: str, held_by: Wait, count: int = 1
+    ) -> None:
+        """A held notice will never go out. It has no `message` if a digest has told of it."""
+        if held_by == "governor":
+            self.governor.lost(self._policy.actions[action].recipient, {rule: count})
+        if self.digest and message is not None:
+            self.digest.add(rule, topic, message, action, count)
+
+    def deliver(self, notice: Notice, verdict: Verdict) -> dict[str, Any]:
+        """Record the notice and run its action, whatever the limits say."""
+        record = self._log.record(notice, "act", verdict)
+        if unsent := self._send(verdict.action, record, notice, verdict.annoyance):
+            if own := own_unsent(unsent, notice.rule):
+                record["held"] = own
+            record["message"] += held_suffix(unsent, notice.rule)
+        return record
+
+    def send_resolved(self, notice: Notice, verdict: Verdict) -> None:
+        notice = replace(notice, message=f"Resolved: {notice.message}")
+        if hold := self.limits.find_hold(verdict.action):
+            self._record_hold(notice, verdict, hold, is_new=True, is_limit=True)
+            self.lose(notice.rule, notice.topic, notice.message, verdict.action, "limit")
+        else:
+            self._send(verdict.action, self._log.record(notice, "resolved", verdict), notice)
+
+    def give_back(self, id: str, action: str) -> None:
+        """The decision's notice never arrived, so it no longer counts."""
+        self.governor.give_back(id)
+        self.limits.give_back(action, id)
+
+    def _kind_of(self, rule: str, part: str | None) -> NoticeKind:
+        if rule in self._urgent:
+            return "urgent"
+        if part == ESCALATION:
+            return "escalation"
+        return "digest" if self.digest and rule == DIGEST else "ordinary"
+
+    def _send(
+        self, action: str, record: dict[str, Any], notice: Notice, annoyance: float = 0.0
+    ) -> Unsent | None:
+        """Make the last decision run `action`. Returns the held notices that it is to mention."""
+        settings, decision = self._policy.actions[action], self._log.decisions[-1]
+        record["task"], decision.action = record["id"], action
+        if notice.attached:
+            decision.extra["attached"] = notice.attached
+        if settings.limit:
+            self.limits.sent(action, record["id"])
+        if not settings.disturbs or record["outcome"] == "resolved":
+            return None
+        self._topics.sent(record)
+        kind = self._kind_of(notice.rule, notice.part)
+        unsent = self.governor.sent(settings.recipient, record["id"], notice.topic, kind, annoyance)
+        return None if kind == "digest" else unsent  # which lists them itself
+
+    def _record_hold(
+        self, notice: Notice, verdict: Verdict, hold: NoticeHold, is_new: bool, is_limit: bool
+    ) -> float:
+        """Record the hold once, and run `exhausted` if it is due. Returns when to try again."""
+        action, until = verdict.action, hold.until
+        exhausted = None
+        if is_limit and not self.limits.has_run_exhausted(action):
+            exhausted = self._policy.actions[action].exhausted
+        if exhausted and any(
+            holds := self.find_holds(exhausted, notice.rule, notice.topic, notice.part)
+        ):
+            exhausted, until = None, min(until, max(each.until for each in holds if each))
+        if exhausted or is_new:
+            record = self._log.record(notice, "held", verdict, hold.reason)
+            if hold.until < inf:
+                record["until"] = self._clock.local(hold.until).isoformat(timespec="seconds")
+        if exhausted:
+            record["exhausted"] = exhausted
+            self.limits.ran_exhausted(action)
+            more = held_suffix(self._send(exhausted, record, notice) or {}, notice.rule)
+            self._log.decisions[-1].extra["message"] = f"{hold.reason}: {notice.message}{more}"
+        return until
