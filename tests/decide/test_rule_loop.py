@@ -98,6 +98,34 @@ def test_writes_with_one_time_are_not_taken_for_one_transaction(board, tmp_path)
     assert len(records(board)) == 41
 
 
+def test_events_keep_their_order_after_the_watch_has_fallen_a_whole_feed_behind(board, tmp_path):
+    text = "".join(rule(key, key, on="each", message=f"{{{key}}}") for key in "ab")
+    with started(board, tmp_path, text) as loop:
+        for number in range(1, 1201):  # more than one commit takes
+            board.set("ab"[number % 2], number)
+        for _ in range(40_000):
+            board.set("other", 0)
+        while loop.step() is LoopStatus.BEHIND:
+            pass
+        assert loop._watch.overruns
+    assert [int(record["message"]) for record in records(board)] == list(range(1, 1201))
+
+
+@pytest.mark.parametrize("looks", ["a b c", "b a c", "c ab", "ac b", "bc a"])
+def test_commits_that_land_during_a_look_are_applied_whole_and_in_order(board, tmp_path, looks):
+    text = rule("a == b", "same", on="each") + rule("a != b", "torn", on="each")
+    with started(board, tmp_path, text + rule("c", "next", on="each")) as loop:
+        board.transact(lambda tx: [tx.set(key, 0) for key in "ab"])
+        loop.step()
+        board.transact(lambda tx: [tx.set(key, 1) for key in "ab"])
+        board.set("c", 1)
+        written = {change.key: change for change in loop._watch.batch(0)}
+        seen = iter([[written[key] for key in look] for look in looks.split()])
+        loop._watch.batch = lambda *_: next(seen, [])
+        loop.step(), loop.step()
+    assert [record["rule"] for record in records(board)] == ["same", "same", "next"]
+
+
 @pytest.mark.parametrize("pattern", [False, True])
 @pytest.mark.parametrize("ends", ["expires", "is deleted"])
 def test_a_restart_does_not_replay_a_key_that_had_ended(board, tmp_path, pattern, ends):

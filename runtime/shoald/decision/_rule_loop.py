@@ -3,11 +3,11 @@
 import logging
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from enum import Enum, auto
 from glob import escape
 from math import inf
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ from shoal.errors import BoardFull
 from shoal.throttle import LogThrottle
 from shoald.decision._auto_history import KeyHistory
 from shoald.decision._budget import Budget
+from shoald.decision._commit_order import in_order, settled, slices
 from shoald.decision._outbox import PUBLISHED_BYTES, Outbox
 from shoald.decision._sender import ATTACHMENT_PATIENCE_SECONDS, NO_ATTACHMENTS, OutboxSender
 from shoald.decision._starting_point import StartingPoint
@@ -40,38 +41,13 @@ _TIMER_GRACE_SECONDS = 0.01  # for a write that was stamped before a timer, and 
 _LAG_SECONDS = 2.0  # a loop that is later than this is in a backlog
 _KEY, _TIME, _MISSED = itemgetter(0), itemgetter(3), itemgetter(5)  # of a Change
 _RESTORE: Any = "restore"  # a kind of change that only the engine knows
-_TRANSACTION = attrgetter("commit", "time")  # equal for the changes of one
 
 
 class LoopStatus(Enum):
-    UP_TO_DATE = auto()  # all that was read is committed
+    UP_TO_DATE = auto()  # all that could be read is committed
     BEHIND = auto()  # step again at once
     OUTBOX_FULL = auto()  # step again once the sender has room
     BOARD_FULL = auto()  # the commit failed, and the next step tries it again
-
-
-def _slices(changes: list[Change], size: int) -> Iterator[list[Change]]:
-    """A slice runs past `size` rather than split a transaction."""
-    end = 0
-    while (start := end) < len(changes):
-        end += size
-        while end < len(changes) and _TRANSACTION(changes[end]) == _TRANSACTION(changes[end - 1]):
-            end += 1
-        yield changes[start:end]
-
-
-def _in_order(backlog: list[Change]) -> list[Change]:
-    """By commit, if all have one of this release's; and else by time, with each key's in order."""
-    if all(change.commit > 0 for change in backlog):
-        return sorted(backlog, key=attrgetter("commit"))
-    latest: dict[str, tuple[float, int]] = {}
-
-    def place(change: Change) -> tuple[float, int]:
-        own = change.time, change.commit
-        latest[change.key] = max(own, latest.get(change.key, own))
-        return latest[change.key]
-
-    return sorted(backlog, key=place)
 
 
 class RuleLoop:
@@ -90,7 +66,7 @@ class RuleLoop:
 
         # What has been read, but not yet fed to the engine.
         self._slices = deque[list[Change]]()
-        self._partial: list[Change] = []  # a transaction that may go on in the next batch
+        self._unsettled: list[Change] = []  # they wait for another look at the board
         self._ended_in: int = self._board.get(rule_keys.READ, 0)
         self._read_up_to = -inf  # every write from before this time has been read
 
@@ -160,21 +136,23 @@ class RuleLoop:
         self._key_history.check(written, self._clock.monotonic())
         if not is_committed:
             return LoopStatus.BOARD_FULL
-        return LoopStatus.BEHIND if self._slices or self._partial else LoopStatus.UP_TO_DATE
+        return LoopStatus.BEHIND if self._slices else LoopStatus.UP_TO_DATE
 
     def close(self) -> None:
         """Any thread may call this. A step that reads from then on raises BoardClosed."""
         self._watch.close()
 
     def _read(self, timeout: float) -> None:
-        """Queue the next batch of changes."""
+        """Queue the changes that there are, in the order of their commits."""
         clock, steady = self._engine.clock, self._steady
         now = steady.now() - _TIMER_GRACE_SECONDS
         if steady.skew != clock.skew:
             self._on_clock_step()
-        if self._partial or now + timeout > clock.due:
-            timeout = 0.0 if self._partial else max(0.0, clock.due - now)
-        batch = self._watch.batch(timeout, _BATCH)
+        if self._unsettled or now + timeout > clock.due:
+            timeout = 0.0 if self._unsettled else max(0.0, clock.due - now)
+        batch = self._watch.batch(timeout, sys.maxsize)
+        newest = self._watch.batch(0.0, sys.maxsize) if batch else []
+        batch += newest
         present = steady.now()
         if (floor := present - _LAG_SECONDS) > clock.real_time_floor:
             clock.real_time_floor = floor
@@ -183,15 +161,12 @@ class RuleLoop:
             if steady.skew != clock.skew:
                 self._on_clock_step()
             batch = self._in_steady_time(batch)
-        changes, self._partial = self._partial + batch, []
-        if len(batch) < _BATCH:
-            self._read_up_to = now
-        else:
-            while changes and _TRANSACTION(changes[-1]) == _TRANSACTION(batch[-1]):
-                self._partial.insert(0, changes.pop())
-        if len(changes) > 1 and any(map(_MISSED, changes)):
-            changes = _in_order(changes)  # a key's latest value stands where its first write did
-        self._slices += [changes] if len(changes) <= self._slice else _slices(changes, self._slice)
+        if newest or self._unsettled or len(batch) > 1:
+            changes, self._unsettled = settled(self._unsettled + batch, len(newest))
+            self._slices += slices(changes, self._slice)
+        elif batch:
+            self._slices.append(batch)
+        self._read_up_to = now
 
     def _in_steady_time(self, changes: list[Change]) -> list[Change]:
         return [change._replace(time=self._steady.of(change.time)) for change in changes]
@@ -212,12 +187,12 @@ class RuleLoop:
         watch = board.watch(*patterns, *globs, current=True, after=start.cursors)
         backlog = watch.batch(0, sys.maxsize)
         self._steady.now()
-        backlog = _in_order(self._in_steady_time(start.unread(backlog)))
+        backlog = in_order(self._in_steady_time(start.unread(backlog)))
         self._writes |= start.writes
         behind = {change.key for change in backlog} & start.overwritten
         later = {c.key: c for c in reversed(backlog) if c.key in behind and c.kind == "set"}
         engine.start([*start.values, *later.values()], behind, start.restored)
-        self._slices += _slices(backlog, self._slice)
+        self._unsettled = backlog
         return watch
 
     def _is_followed(self, key: str) -> bool:
