@@ -41,8 +41,8 @@ class MonitoredWorker(Worker):
     """With one slot, `run` calls handlers on the calling thread.
 
     `started(slots)` is called once its info is published, and `hide` takes secrets out of errors.
-    While the worker named `yields_to` is idle, one with plain handlers gives it a head start: two
-    that race for each task only take each other's core.
+    One with plain handlers gives the worker named `yields_to` a head start, unless that has been
+    busy with one task for longer: two that race for each task only take each other's core.
     """
 
     def __init__(
@@ -77,8 +77,9 @@ class MonitoredWorker(Worker):
             yield
 
     def _yield_to(self, slot_key: str) -> None:
-        if self._slot_board.get(slot_key) is None:
-            time.sleep(HEAD_START_SECONDS)
+        running = self._slot_board.get(slot_key)
+        busy_for = time.monotonic() - RunningHandler(*running).started if running else 0.0
+        time.sleep(max(0.0, HEAD_START_SECONDS - busy_for))
 
     def _handler_starts(self, running: RunningTask) -> None:
         record, key, limit = running.record, self._free_slots.pop(), running.limit

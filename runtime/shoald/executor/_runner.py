@@ -93,21 +93,23 @@ def _action_handler(context: Context, delivery: Delivery) -> Handler:
         if delivery.action.approve
         else partial(delivery.perform, context)
     )
-
-    forks = ForkDetector()
+    own, forks = lineage.own_mark(), ForkDetector()
+    if own is None:
+        return perform
 
     def handle(task: Task) -> object:
-        with lineage.marking(task=next(_task_numbers)):
-            try:
-                return perform(task)
-            finally:
-                if runs_programs and forks.has_forked() and (mark := lineage.own_mark()) and (left := left_running(mark)):
-                    log.warning(
-                        "%s left %s running, until the executor next stops or reloads. "
-                        "A command that means to should have detach = true",
-                        delivery.name,
-                        ", ".join(left[:10]),
-                        extra={"task_id": task.id},
-                    )
+        lineage.set_mark(mark := lineage.ProcessMark(own.handler, next(_task_numbers)))
+        try:
+            return perform(task)
+        finally:
+            lineage.set_mark(own)
+            if runs_programs and forks.has_forked() and (left := left_running(mark)):
+                log.warning(
+                    "%s left %s running, until the executor next stops or reloads. "
+                    "A command that means to should have detach = true",
+                    delivery.name,
+                    ", ".join(left[:10]),
+                    extra={"task_id": task.id},
+                )
 
     return handle

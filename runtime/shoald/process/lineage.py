@@ -48,10 +48,10 @@ def set_mark(mark: ProcessMark | None) -> None:
 
 
 @contextmanager
-def marking(*, task: int | None = None, is_detached: bool = False) -> Iterator[None]:
+def marking(*, is_detached: bool) -> Iterator[None]:
     """Mark what is started in the block. Outside a handler's process this does nothing."""
     if before := own_mark():
-        set_mark(ProcessMark(before.handler, before.task if task is None else task, is_detached))
+        set_mark(before._replace(is_detached=is_detached))
     try:
         yield
     finally:
