@@ -37,7 +37,7 @@ def test_the_model_sees_results_and_failures_and_a_restart_runs_nothing_twice(tm
     (tmp_path / "own.py").write_text("def look(task):\n    return {'of': task.payload['rule']}\n")
     with FakeModel(200, verdict(0)) as model, FakeModel(200, b"all is well") as web:
         text += f'[action.web]\nkind = "webhook"\nurl = "{web.url}"\n{model.table}'
-        with Daemon(tmp_path, board_name, text + "evidence_timeout = 60") as daemon:
+        with Daemon(tmp_path, board_name, text) as daemon:
             daemon.board.set("x", "seven")
             eventually((tmp_path / "runs").exists)
             daemon.kill("decision.slow")
@@ -56,7 +56,7 @@ def test_the_model_sees_results_and_failures_and_a_restart_runs_nothing_twice(tm
             assert len(model.requests[0][2]["messages"][1]["content"]) <= prompt.MAX_PROMPT
 
             old = daemon.pid("decision.slow")
-            daemon.reload(text + "evidence_timeout = 1")
+            daemon.reload(text + "timeout = 1")
             daemon.pid("decision.slow", other_than=old)
             daemon.board.set("y", 1)
             eventually(lambda: len(model.requests) == 2)

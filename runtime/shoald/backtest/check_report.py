@@ -155,7 +155,7 @@ def _slow_route(rule: Rule, score: float, fusion: Fusion | None) -> str:
 
 def _with_model(rule: Rule, action: str, score: float, fusion: Fusion) -> Iterator[str]:
     if rule.evidence:
-        within = format_duration(fusion.evidence_timeout)
+        within = format_duration(fusion.timeout)
         yield f"before it asks, it runs {', '.join(rule.evidence)}, for {within} at most"
     if rule.learn:
         yield "it learns from the model's answers and from feedback, and asks what is left"

@@ -37,13 +37,10 @@ class SwarmConfig(ConfigTable, frozen=True, kw_only=True):
 
     # What is left out takes the library's default, which may depend on the number of agents.
     world: float | tuple[float, ...] | None = None
-    """The side of the square or cube, or each of its sides. Default: 2000·√(agents/800), or
-    1000·∛(agents/800) for a cube.
+    """The side of a square, or a list of two or three sides. Default: 2000·√(agents/800).
 
     A swarm that places tasks needs a square.
     """
-    dimensions: int | None = None
-    """Whether the world has 2 dimensions or 3. Default: as many as `world` has sides, or 2."""
     radius: float | None = None
     """How far an agent sees. Default: from `neighbours`."""
     neighbours: float | None = None
@@ -88,7 +85,9 @@ class SwarmConfig(ConfigTable, frozen=True, kw_only=True):
 
     @property
     def motion(self) -> dict[str, Any]:
-        return self._given(list(MotionKeywords.__annotations__))
+        return self._given(
+            [n for n in self.__struct_fields__ if n in MotionKeywords.__annotations__]
+        )
 
     @property
     def behaviour(self) -> dict[str, Any]:
@@ -121,8 +120,7 @@ def check(config: Config) -> None:
         name, why = error.args
         raise ConfigError(f"swarm.{name}", why) from None
     if places_tasks(config) and isinstance(motion.world, tuple):
-        name = "dimensions" if swarm.dimensions == 3 else "world"
-        raise ConfigError(f"swarm.{name}", "must give a square, when the swarm places tasks")
+        raise ConfigError("swarm.world", "must give a square, when the swarm places tasks")
     check_key("swarm.key", swarm.key)
     if swarm.neighbours is not None and swarm.radius is not None:
         raise ConfigError("swarm.neighbours", "does nothing when swarm.radius is set")

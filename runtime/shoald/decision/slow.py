@@ -41,7 +41,7 @@ def _answer(context: Context, llm: Llm, id: str, call: LlmCall) -> None:
             return
         text = call.text
         if call.evidence:
-            found = gather(context, id, Evidence(*call.evidence), llm.evidence_timeout)
+            found = gather(context, id, Evidence(*call.evidence), llm.timeout)
             text = prompt.with_evidence(text, found, llm.max_prompt)
         if not context.stopping.is_set() and _take(context, id):
             _call(context, llm, id, text, call.actions)

@@ -46,7 +46,7 @@ def _of_rule(
             yield "there is no [llm], so it learns from people's feedback alone"
     for name in rule.evidence if config.llm else ():
         if config.action[name].approve:
-            yield f"the model goes without {name} unless it is approved within llm.evidence_timeout"
+            yield f"the model goes without {name} unless it is approved within llm.timeout"
     for field, keys in ("context", rule.context), ("attach", rule.attach):
         for key in keys:
             if GLOB.search(key):

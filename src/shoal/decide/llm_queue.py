@@ -191,7 +191,7 @@ class LlmQueue:
     def _time_limit(self, question: _Question) -> float:
         if self._fusion is None:
             return 0.0
-        gathering = self._fusion.evidence_timeout if question.call.evidence else 0.0
+        gathering = self._fusion.timeout if question.call.evidence else 0.0
         return gathering + self._fusion.timeout + _SLACK
 
     def _begin(self, id: int, question: _Question) -> None:

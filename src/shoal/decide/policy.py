@@ -250,13 +250,14 @@ class Fusion(_Settings, frozen=True, kw_only=True):
     """How the model's answer is weighed, and how much it may be asked."""
 
     timeout: Period = 60.0
-    """How long one answer may take."""
+    """How long one answer may take, with its retries.
+
+    A question's `evidence` has as long again, unless an action's own `timeout` is shorter.
+    """
     max_calls_per_day: Annotated[int, Meta(ge=0)] = 200
     """Past this many calls, each rule's `fallback` applies."""
     max_prompt: Annotated[int, Meta(ge=1000, le=200_000)] = MAX_PROMPT
     """The most characters that a question may take."""
-    evidence_timeout: Annotated[Duration, Meta(gt=0, le=HOUR)] = 10.0
-    """How long all of one question's `evidence` may take."""
     weight: Annotated[float, Meta(gt=0, le=1)] = 0.7
     """The model's share of the fused score."""
     act: Share = 0.85

@@ -33,8 +33,8 @@ class MqttAction(Broker, Action, frozen=True, kw_only=True, tag="mqtt"):
     """Publishes a message to an MQTT broker. It needs the extra `mqtt`.
 
     A broker that is down is tried again, and one that refuses the login is not. The action speaks
-    MQTT 3.1.1, which does not say when a broker's access list drops a message. A task that is
-    delivered twice publishes twice.
+    MQTT 3.1.1, which does not say when a broker's access list drops a message. It publishes with
+    QoS 1, and a task that is delivered twice publishes twice.
     """
 
     attempts: Attempts = AN_HOUR_OF_ATTEMPTS
@@ -47,8 +47,6 @@ class MqttAction(Broker, Action, frozen=True, kw_only=True, tag="mqtt"):
     """A string to send as text, or anything else as JSON; its strings are templates. Default: the
     record.
     """
-    qos: Annotated[int, Meta(ge=0, le=2)] = 1
-    """MQTT's quality of service."""
     retain: bool = False
     """Have the broker keep it for later subscribers."""
 
@@ -111,7 +109,7 @@ class MqttAction(Broker, Action, frozen=True, kw_only=True, tag="mqtt"):
             if answers[0] == "Server unavailable":
                 raise ConnectionError("it is unavailable")
             raise ValueError(f"the broker refused us: {answers[0]}")
-        message = client.publish(topic, payload, self.qos, self.retain)
+        message = client.publish(topic, payload, qos=1, retain=self.retain)
         wait_until(lambda: not message.rc and message.is_published())
 
 
