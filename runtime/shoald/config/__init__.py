@@ -49,7 +49,24 @@ _AREAS = (supervisor, _kinds, rules, executor, swarm, mcp)
 
 
 class ConfigFile(ConfigTable, frozen=True, kw_only=True):
-    """The fields at the top of the file, before any table."""
+    """These fields come before any table.
+
+    The file is UTF-8, of at most 4 MiB, and nested at most 32 deep. In a path, `~` is the home
+    directory, and in a duration `min` is the same as `m`. A process with nothing to do is not
+    started. `shoal check` refuses a mistake, and names its place. It also warns of what is valid
+    but cannot work, such as a key that no capture writes, a field that has no effect, or a
+    no-break space.
+
+    `${VAR}` in a string is replaced from the environment, once, and `$${VAR}` stands for the text
+    `${VAR}`. A number can come that way too, as in `workers = "${WORKERS}"`. A reload reads the
+    file again, but not the environment: restart the daemon to change a secret.
+
+    Each such value, and the LLM's key, is a secret. Wherever it would appear in a log line, an
+    alert or an error, also in your programs' output, `${VAR}` appears instead. Quoted and
+    URL-encoded spellings are caught; other encodings, such as base64, are not. A value shorter than
+    six characters is hidden only where it stands as a word. A secret that you put in a rule's
+    `message` or in a key's value is data, and goes wherever that goes.
+    """
 
     name: str
     """The name of the daemon and of its board.

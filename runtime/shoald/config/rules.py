@@ -42,7 +42,7 @@ class Llm(Fusion, frozen=True, kw_only=True):
     extra: dict[str, Any] = field(default_factory=dict)
     """Fields to merge into each request.
 
-    `response_format = false` or `model = false` removes that field instead.
+    Setting `response_format`, `model` or `max_tokens` to `false` removes that field instead.
     """
     schema_bounds: bool = False
     """Send the schema's bounds, which help a small local model and which Azure refuses."""

@@ -38,7 +38,10 @@ class BoardConfig(ConfigTable, frozen=True, kw_only=True):
     group: str | None = None
     """The group that it belongs to. Default: the daemon's."""
     preallocate: bool = False
-    """Take all of `size` at the start, so that a full tmpfs cannot refuse a write later."""
+    """Take all of `size` at the start.
+
+    Then a full tmpfs cannot refuse a write later.
+    """
     timeout: Period = 10.0
     """How long a write or a lock waits for another process."""
     persist: tuple[str, ...] = ()
@@ -61,7 +64,7 @@ class Alive(ConfigTable, frozen=True, kw_only=True):
     key: str
     """The key that it must write."""
     within: Period
-    """It is killed and restarted if it leaves the key unwritten for this long."""
+    """It is restarted if it leaves the key unwritten this long."""
     grace: Duration = 0.0
     """The time from its start in which it is not judged."""
 

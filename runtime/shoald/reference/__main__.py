@@ -1,5 +1,6 @@
 """`make docs`: rewrite the manual's reference page, from its marker to its end."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from shoald.reference import REGISTRIES, FieldDoc, Topic, functions, kind, shared_fields, tables
 
 MARKER = "<!-- `make docs` writes the rest from docstrings. -->"
+# What the page leaves to `shoal help`: the types of items, and the bounds that seldom matter.
+_DETAIL = re.compile(r" of [a-z]+s\b| \((>0|≥0|nonempty|[^)]* (characters|items))\)")
 _EXPLAINED_IN = {
     "board": "board.md",
     "capture": "captures.md",
@@ -43,7 +46,7 @@ def _blocks() -> Iterator[str]:
         for group in shared if table.name == "capture" else ():
             yield from (f"### {group.title}", group.summary, _field_table(group.fields))
     yield "## Rule functions"
-    yield "These can be called in a rule's expressions. See [rules.md](rules.md)."
+    yield "A rule's expressions can call these. See [rules.md](rules.md)."
     yield _table(("Function", "Gives"), ((each.title, each.summary) for each in functions()))
 
 
@@ -54,26 +57,30 @@ def _kind(topic: Topic, table: Topic, shared: list[Topic]) -> Iterator[str]:
     for group in shared:
         if group.fields[0] in topic.fields:
             inherited |= {each.name: each for each in group.fields}
-            sentences.append(f"It also takes the [{group.name}](#{group.name}) fields.")
+            sentences.append(f"It takes the [{group.name}](#{group.name}) fields.")
     changed = [each for each in topic.fields if inherited.get(each.name, each) != each]
     if changed:
-        defaults = " and ".join(f"`{each.name}` is {each.default}" for each in changed)
-        sentences.append(f"By default, {defaults}.")
+        defaults = " and ".join(f"`{each.name}` defaults to {each.default}" for each in changed)
+        sentences.append(f"{defaults}.")
+    if topic.keys:
+        sentences.append(f"It writes {', '.join(f'`{key}`' for key in topic.keys)}.")
     yield f"### {topic.title}"
     yield " ".join(sentences)
     yield _field_table([each for each in topic.fields if each.name not in inherited])
-    if topic.keys:
-        yield _table(("Key", "Holds"), ((f"`{key}`", text) for key, text in topic.keys.items()))
 
 
 def _field_table(fields: Sequence[FieldDoc]) -> str:
-    rows = ((f"`{each.name}`", each.type, each.default, each.meaning) for each in fields)
+    rows = []
+    for each in fields:
+        default = "" if each.default in ("none", "`[]`", "`{}`") else each.default
+        rows.append((f"`{each.name}`", _DETAIL.sub("", each.type), default, each.meaning))
     return _table(("Field", "Type", "Default", "Meaning"), rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     first, *rest = (
-        " ".join("|" + cell.replace("|", r"\|") for cell in row) for row in (header, *rows)
+        "".join("|" + cell.replace("|", r"\|") + " " * bool(cell) for cell in row).rstrip()
+        for row in (header, *rows)
     )
     return "\n".join([first, "|---" * len(header), *rest])
 

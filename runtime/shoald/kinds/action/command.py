@@ -40,7 +40,7 @@ class CommandAction(Action, frozen=True, kw_only=True, tag="command"):
     argv: Argv
     """The program and its arguments, each of which is a template."""
     detach: bool = False
-    """Set this if it means to leave something running, such as a service.
+    """It means to leave something running, such as a service.
 
     What it leaves then outlives reloads and the daemon itself, though under systemd it ends with
     the unit. Without `detach`, whatever a command or a function leaves is named in the log, and

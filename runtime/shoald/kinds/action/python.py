@@ -27,7 +27,7 @@ class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
     """
 
     call: str
-    """A `"module:function"`, which is looked for first beside the config."""
+    """A `"module:function"`, sought first beside the config."""
     argument: Literal["task", "decision"] = "task"
     """Whether it is handed the `Task`, or the decision's record."""
 

@@ -59,7 +59,7 @@ class Capture(Part, frozen=True, kw_only=True, tag_field="kind"):
     """
 
     history: History = 4096
-    """How many writes of each key the board keeps, and so how far the rules may fall behind.
+    """How many writes of each key the board keeps, for rules that are behind.
 
     While values are large, or a capture has thousands of keys, the history is cut: to 16 MiB, or to
     an eighth of the room that others leave on the board and in `/dev/shm`, if that is less. If the

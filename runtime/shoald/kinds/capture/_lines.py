@@ -70,9 +70,9 @@ class LineCapture(Capture, frozen=True, kw_only=True):
     With no `pattern`, its own named groups make a dict.
     """
     multiline: str | None = None
-    """A regular expression for an event's first line, to which the next lines are joined.
+    """A regular expression for the first line of each event.
 
-    An event is complete at the next first line, after a second of quiet, or at 1 MiB.
+    The lines after it join it, until the next first line, a second of quiet, or 1 MiB.
     """
     unit: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
     """The unit in which to give a group or a logfmt key, as in `{ took = "ms" }`. Default: the

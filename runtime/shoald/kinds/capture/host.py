@@ -31,7 +31,7 @@ _NOT_SET = 2**64 - 1
 
 
 class HostCapture(Capture, frozen=True, kw_only=True, tag="host"):
-    """This machine's load, and that of named mounts, processes and systemd units.
+    """This machine's load, and that of each named mount, process and systemd unit `X`.
 
     `mounts`, `processes` and `units` are each a table that names its items, as in
     `{ web = "nginx" }`, or a list. In a list, `"/mnt/backup"` is named `mnt_backup`, and
@@ -64,8 +64,8 @@ class HostCapture(Capture, frozen=True, kw_only=True, tag="host"):
         "NAME.memory.available": "The bytes available.",
         "NAME.swap.percent": "The swap in use.",
         "NAME.load.one": "The load average over a minute.",
-        "NAME.load.five": "Over five minutes.",
-        "NAME.load.fifteen": "Over fifteen minutes.",
+        "NAME.load.five": "The load average over five minutes.",
+        "NAME.load.fifteen": "The load average over fifteen minutes.",
         "NAME.disk.percent": "The root file system's space in use.",
         "NAME.disk.free": "Its free bytes.",
         "NAME.disk.inodes": "The percentage of its inodes in use.",

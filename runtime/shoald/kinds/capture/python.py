@@ -38,7 +38,7 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
 
     history: History = 256
     call: str
-    """A `"module:function"`, which is looked for first beside the config."""
+    """A `"module:function"`, sought first beside the config."""
     every: Period | None = None
     """Call it this often, and write what it returns. Default: it is a generator."""
     timeout: Period | None = None
