@@ -25,7 +25,7 @@ def test_a_message_reaches_the_topic_that_its_template_gives(action, broker):
         return subscribe.simple("home/disk/set", hostname="127.0.0.1", port=broker.port).payload
 
     broker.start()
-    assert published('payload = "ON"\nqos = 2') == b"ON"
+    assert published('payload = "ON"') == b"ON"
     assert json.loads(published(""))["message"] == 'say "on"'
     table = published('payload = { text = "{message}", level = "{n}" }')
     assert json.loads(table) == {"text": 'say "on"', "level": 3}

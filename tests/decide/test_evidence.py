@@ -77,8 +77,8 @@ def test_a_question_waits_longer_for_its_evidence_and_keeps_it_over_a_reboot():
     run = Driver(rule("x", on="each", ask="?", evidence=["other"]) + LLM).set(0, x=1)
     run.reboot()
     assert [call.evidence[0] for call in run.calls.values()] == [["other"]]
-    assert run.reply(74, answer(0)).story == [(74, "silence")]
-    assert run.set(100, x=1).until(200).story[1:] == [(175, "act")]
+    assert run.reply(124, answer(0)).story == [(124, "silence")]
+    assert run.set(200, x=1).until(400).story[1:] == [(325, "act")]
 
 
 def test_each_key_has_evidence_of_its_own():
