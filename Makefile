@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := build/oldest
 CORE := $(shell find cext -type f -not -name '*.md' -not -name '*.pyc') setup.py
 C_SOURCES := $(shell find cext tests -name '*.[ch]')
 
-.PHONY: run test lint docs bench clean
+.PHONY: run test test-oldest lint docs bench wheel clean
 .PRECIOUS: $(VENV)/with-%
 
 run: $(VENV)/built
@@ -17,6 +18,12 @@ test: $(VENV)/with-test
 	$(BIN)/python -m tests.compat.releases
 	$(BIN)/python -m compileall -q src runtime build/releases/*/src build/releases/*/runtime
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+
+# The same tests, of the wheel, on the oldest version of each package that pyproject.toml admits.
+# The proofs are left out since they use no package, and torch since Shoal does not depend on it.
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python -m tests.compat.releases
+	$(OLDEST)/bin/pytest -n 4 --dist worksteal --ignore tests/board/proofs -k 'not torch' $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check
@@ -32,8 +39,28 @@ docs: $(VENV)/built
 bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(ARGS)
 
+# The wheel is built from a source archive, so it holds nothing that a release would lack. It is then
+# tried where there is no compiler: in a new environment, of wheels alone, with nothing else on PATH.
+wheel: $(VENV)/with-wheel
+	rm -rf build/wheel dist
+	$(BIN)/python -m build --quiet --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	$(PYTHON) -m venv build/wheel/trial
+	PATH=/nonexistent build/wheel/trial/bin/pip install --quiet --only-binary :all: dist/*.whl
+	PATH=/nonexistent build/wheel/trial/bin/shoal demo --for 3s
+
+$(OLDEST)/installed: wheel
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(BIN)/python -c "import tomllib; \
+		project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+		extras = project['optional-dependencies']; \
+		used = [r for name in extras['test'][0][6:-1].split(',') for r in extras[name]]; \
+		print(*(r.replace('>=', '==') for r in project['dependencies'] + used), sep='\n')" > $@.txt
+	$(OLDEST)/bin/pip install --quiet --only-binary :all: --requirement $@.txt "$$(ls dist/*.whl)[test]"
+	touch $@
+
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) dist build *.egg-info
 	find src -name '*.so' -delete
 
 $(BIN)/python:
