@@ -1,5 +1,7 @@
 """Optional dependencies."""
 
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +14,14 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ShoalError(
-            f"{error.name} is not installed: run pip install '.[{extra}]' in Shoal's source folder"
-        ) from None
+        command = shlex.join([sys.executable, "-m", "pip", "install", *_packages_of(extra)])
+        why = f'{error.name} is not installed, which the extra "{extra}" brings'
+        raise ShoalError(f"{why}: run {command}") from None
+
+
+def _packages_of(extra: str) -> list[str]:
+    """Users are told these, since asking PyPI for "shoal[extra]" fetches another project."""
+    from importlib.metadata import requires
+
+    parts = (requirement.partition("; ") for requirement in requires("shoal") or ())
+    return [package for package, _, marker in parts if marker == f'extra == "{extra}"']
