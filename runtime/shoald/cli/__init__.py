@@ -13,6 +13,7 @@ from shoald.process.terminal import printable
 # For each section of the help: the modules of this package, and the commands that each defines.
 COMMANDS = {
     "Run the daemon": {
+        "init": ["init"],
         "run": ["run", "reload"],
         "demo": ["demo"],
         "check": ["check"],

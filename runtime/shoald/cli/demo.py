@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,7 +37,7 @@ def demo(duration: float | None, name: str | None, port: int | None) -> None:
 
     text = (
         CONFIG.read_text(encoding="utf-8")
-        .replace(f":{USUAL_PORT}", f":{_free_port() if port is None else port}")
+        .replace(f":{USUAL_PORT}", f":{free_port() if port is None else port}")
         .replace('"python"', json.dumps(sys.executable, ensure_ascii=False))
         .replace('"demo"', json.dumps(name or spare_name("demo")), 1)
     )
@@ -44,12 +45,12 @@ def demo(duration: float | None, name: str | None, port: int | None) -> None:
     supervise(lambda _: parse(text, CONFIG.parent), output, RunMode.DEMO, duration, _welcome)
 
 
-def _free_port() -> int:
-    try:
-        socket.create_server(("127.0.0.1", USUAL_PORT)).close()
-    except OSError:
-        return 0
-    return USUAL_PORT
+def free_port() -> int:
+    """The dashboard's usual port or one soon after it; failing that 0, which means any."""
+    for port in range(USUAL_PORT, USUAL_PORT + 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    return 0
 
 
 def _welcome(board: "Blackboard", config: "Config") -> None:

@@ -147,7 +147,7 @@ class HostCapture(Capture, frozen=True, kw_only=True, tag="host"):
             due = feed.next_period(due, self.every)
 
 
-def _key_part(text: str) -> str:
+def key_part(text: str) -> str:
     """`text` as one part of a key that a rule can spell: "/var/log" gives "var_log"."""
     word = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:32] or "root"
     return f"_{word}" if word[0].isdigit() else word
@@ -156,7 +156,7 @@ def _key_part(text: str) -> str:
 def _by_name(items: Mapping[str, _Named] | Sequence[_Named]) -> dict[str, _Named]:
     if isinstance(items, Mapping):
         return dict(items)
-    return {_key_part(str(item).removesuffix(".service")): item for item in items}
+    return {key_part(str(item).removesuffix(".service")): item for item in items}
 
 
 class _Rates:
@@ -216,7 +216,7 @@ def _container(rates: _Rates) -> Values:
 def _temperatures() -> Values:
     """The hottest sensor of each chip, and of all."""
     chips = {
-        f"temperature.{_key_part(chip)}": max(sensor.current for sensor in sensors)
+        f"temperature.{key_part(chip)}": max(sensor.current for sensor in sensors)
         for chip, sensors in psutil.sensors_temperatures().items()
         if sensors
     }

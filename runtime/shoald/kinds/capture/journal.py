@@ -97,7 +97,8 @@ class JournalCapture(Capture, frozen=True, kw_only=True, tag="journal"):
         return Needs(programs=["journalctl"], visible=visible, groups=["systemd-journal"])
 
     def run(self, feed: Feed) -> None:
-        _warn_if_unreadable(self)
+        if not can_read_journal(self.directory):
+            log.warning("no journal can be read yet: is this user in the group systemd-journal?")
         with Bookmark(feed, f"journal {self.directory}") as bookmark:
             cursor = bookmark.resume()
             if cursor is None:
@@ -220,15 +221,14 @@ def _publish(
             move_due = time.monotonic() + _SKIPPED_SECONDS
 
 
-def _warn_if_unreadable(spec: JournalCapture) -> None:
+def can_read_journal(directory: Path | None = None) -> bool:
     """With JSON output, journalctl gives no warning that it lacks permission to read."""
-    if spec.directory is None:
+    if directory is None:
         files = glob("/var/log/journal/*/system.journal")
         files += glob("/run/log/journal/*/system.journal")
     else:
-        files = glob(f"{escape(str(spec.directory))}/**/*.journal", recursive=True)
-    if not any(os.access(file, os.R_OK) for file in files):
-        log.warning("no journal can be read yet: is this user in the group systemd-journal?")
+        files = glob(f"{escape(str(directory))}/**/*.journal", recursive=True)
+    return any(os.access(file, os.R_OK) for file in files)
 
 
 def _journalctl(spec: JournalCapture) -> list[str]:
