@@ -91,3 +91,13 @@ def test_defaults_follow_the_kind(tmp_path):
 def test_a_mistake_is_refused_with_its_place(action, fields, message):
     with pytest.raises(ConfigError, match=f"^action.do.{message}"):
         action(fields)
+
+
+def test_async_python_actions_share_one_event_loop(action, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    module = f"client_{uuid.uuid4().hex}"
+    (tmp_path / f"{module}.py").write_text(
+        "import asyncio\nasync def do(task): return asyncio.get_running_loop()"
+    )
+    do = action(f'kind = "python"\ncall = "{module}:do"')
+    assert do(id="1") is do(id="2")

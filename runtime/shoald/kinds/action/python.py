@@ -2,10 +2,13 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, Literal
 
 from shoal.board import to_json
 from shoal.tasks import Task
@@ -13,6 +16,9 @@ from shoald.fields import check_call
 from shoald.kinds.action._base import Action, ActionInput, Invocation
 from shoald.needs import Needs
 from shoald.process.user_code import resolve
+
+if TYPE_CHECKING:
+    import asyncio
 
 _BOOKKEEPING = {"id", "task", "time", "system", "score", "reason", "topic", "action", "trace"}
 _function = cache(resolve)
@@ -24,6 +30,9 @@ class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
     The function may be async, and what it returns is the task's result. It may raise
     `shoal.Retry(after=seconds)` or `shoal.Permanent`, like any task handler. A task that is
     delivered twice calls it twice, with the same `task.id`.
+
+    Each of the executor's processes keeps its modules and its event loop from call to call. So to
+    set up a client or a model once, make it in a function that has `@functools.cache`.
     """
 
     call: str
@@ -51,7 +60,13 @@ class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
     def apply(self, function: Callable[..., Any], task: Task) -> object:
         result = function(task if self.argument == "task" else ActionInput(task, {}).record)
         if inspect.iscoroutine(result):
-            import asyncio
-
-            return asyncio.run(result)
+            return _runner(os.getpid(), get_ident()).run(result, context=copy_context())
         return result
+
+
+@cache
+def _runner(pid: int, thread: int) -> "asyncio.Runner":
+    """One event loop for all of a thread's calls, so that they can share a client."""
+    import asyncio
+
+    return asyncio.Runner()
