@@ -15,7 +15,11 @@ from shoald.config import MAX_DEPTH
 from shoald.config.declaration import Declaration
 from shoald.fields import ConfigError
 
-_CALLERS = "capture", "worker", "process"  # in other tables, a function stands for an action
+_CALLERS = "capture", "worker", "process"  # tables in which a function is one to call
+# In the other tables, these are the fields in which a function may stand, for an action's name.
+_NAMES_AN_ACTION = re.compile(
+    r"\.(actions?|resolved|exhausted|on_failure|via|evidence|fail)(\[\d+\])?$"
+)
 
 
 def _user_frames() -> Iterator[FrameType]:
@@ -52,7 +56,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 class DocumentWriter:
-    """It knows no field: whatever it is given goes to the checks that a TOML file gets."""
+    """Whatever it is given goes to the checks that a TOML file gets."""
 
     def __init__(self, declaration: Declaration, module: str) -> None:
         self._declared = declaration
@@ -157,8 +161,12 @@ class DocumentWriter:
                 items = sorted(value, key=str) if isinstance(value, Set) else value
                 return [self._plain(v, f"{place}[{i}]", depth + 1) for i, v in enumerate(items)]
             case _ if callable(value):
-                is_call = place.partition(".")[0] in _CALLERS or place.endswith(".call")
-                return self.call_of(value) if is_call else self._action_of(value, place)
+                if place.partition(".")[0] in _CALLERS or place.endswith(".call"):
+                    return self.call_of(value)
+                if _NAMES_AN_ACTION.search(place):
+                    return self._action_of(value, place)
+                why = 'mark it with @app.function, and call it in the text, as in "is_big(order)"'
+                raise mistake(place, f"takes no function: {why}")
         raise mistake(place, f"a config cannot hold a value of type {type(value).__name__}")
 
 
