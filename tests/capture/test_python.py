@@ -60,3 +60,53 @@ def test_stopping_lets_the_generator_clean_up(generator, tmp_path):
 )
 def test_a_broken_generator_fails_with_its_cause(generator, source, message):
     assert message in str(generator(source).failure())
+
+
+TICKETS = """
+from dataclasses import dataclass
+from pathlib import Path
+
+@dataclass
+class Ticket:
+    id: int
+
+def read():
+    for n in map(int, Path(__file__).with_name("ids").read_text().split()):
+        yield Ticket(n) if n % 2 else {"id": n}
+"""
+
+
+def ids(running):
+    return [each["id"] if isinstance(each, dict) else each.id for each in running.values()]
+
+
+@pytest.mark.parametrize("is_reboot", [False, True])
+def test_an_event_with_a_known_id_is_left_out(generator, board, tmp_path, is_reboot):
+    def restart_with(*sent):
+        running.stop()
+        if is_reboot:
+            for key in board.keys("shoal.capture.*"):
+                board.delete(key)
+        (tmp_path / "ids").write_text(" ".join(map(str, sent)))
+        running.start()
+        eventually(lambda: ids(running)[-1] == sent[-1])
+
+    (tmp_path / "ids").write_text("0 1 1 0 2")
+    running = generator(TICKETS, 'unique = "id"')
+    eventually(lambda: ids(running) == [0, 1, 2])
+    restart_with(*range(150))
+    restart_with(*range(151))
+    assert ids(running) == list(range(151))
+
+
+def test_the_last_ten_thousand_ids_are_remembered_and_not_many_more(generator, board):
+    source = "def read(): yield from ({'id': n} for n in [*range(10_300), 300, 0])"
+    running = generator(source, 'unique = "id"')
+    eventually(lambda: len(running.values()) > 1 and board.get("x") == {"id": 0})
+    assert ids(running)[-2:] == [10_299, 0]
+
+
+def test_an_event_with_no_id_is_kept_and_raises_an_alert(generator):
+    running = generator("def read(): yield from [{'ID': 1}] * 2", 'unique = "id"')
+    running.expect([{"ID": 1}] * 2)
+    assert 'a dict has no "id"' in running.alerts()[0]

@@ -7,15 +7,16 @@ import math
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from threading import Thread
 from typing import Any, ClassVar
 
 from shoal.errors import BoardFull, ShoalError
 from shoald.fields import ConfigError, Period, check_call
-from shoald.kinds.capture._base import Capture, History
+from shoald.kinds.capture._base import Capture, CapturedKeys, History
 from shoald.kinds.capture._feed import BEAT_SECONDS, UNWRITABLE, Feed, Stopped
+from shoald.kinds.capture._seen_ids import SeenIds
 from shoald.needs import Needs
 from shoald.process.user_code import resolve
 
@@ -30,7 +31,9 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
     """What a generator yields, or what a function returns in each period.
 
     The generator, plain or async, may block for as long as it likes. If it raises, the capture is
-    restarted; if it ends, the capture idles.
+    restarted; if it ends, the capture idles. When `yield` returns, the value is on the board, so
+    that is the time to acknowledge it to its source. After a restart the generator begins again:
+    set `unique` if it may then yield an event for a second time.
 
     With `every`, it is a function, plain or async, and `None` writes nothing. If it raises, that is
     counted and raises an alert, the key keeps its value, and the next call is made on time.
@@ -45,6 +48,12 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
     """With `every`, the capture is restarted if a call takes longer than this. Default: a
     minute.
     """
+    unique: str | None = None
+    """The field that identifies an event, such as `"id"`. Repeats are left out.
+
+    The last 10,000 ids are remembered, across kills and restarts. After a reboot those of the last
+    few seconds may be forgotten. On a full board, such an event waits and is not dropped.
+    """
 
     key_meanings: ClassVar = {"NAME": "Each value."}
 
@@ -53,31 +62,37 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
         if self.timeout and self.every is None:
             raise ConfigError("timeout", "needs `every`: a generator may block for ever")
 
+    def keys(self, name: str) -> CapturedKeys:
+        return CapturedKeys((name,), are_events=bool(self.unique), leaves=(name,))
+
     def needs(self, directory: Path) -> Needs:
         return Needs(calls=[self.call], sees_processes=True)
 
     def run(self, feed: Feed) -> None:
         """The function has a thread of its own, since it may block for hours."""
         function = resolve(self.call, feed.context.directory)
+        seen = SeenIds(feed, self.unique) if self.unique else None
         feed.context.ready()
         outcome: Future[None] = Future()
         poller = _Poller(feed, self, function)
 
         def work() -> None:
             try:
-                _Writer(feed, self).drain(poller.values if self.every else function)
+                _Writer(feed, self, seen).drain(poller.values if self.every else function)
                 outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
 
-        Thread(target=work, name=self.call, daemon=True).start()
-        try:
-            while not wait([outcome], BEAT_SECONDS).done:
-                feed.tick()
-                poller.check_timeout()
-        finally:
-            wait([outcome], _CLOSING_SECONDS)
-        outcome.result()
+        with seen or nullcontext():
+            Thread(target=work, name=self.call, daemon=True).start()
+            try:
+                while not wait([outcome], BEAT_SECONDS).done:
+                    feed.tick()
+                    poller.check_timeout()
+            finally:
+                wait([outcome], _CLOSING_SECONDS)
+            outcome.result()
+            feed.idle()  # here, so that the last ids still go to disk
 
 
 class _Poller:
@@ -126,8 +141,9 @@ class _Poller:
 
 
 class _Writer:
-    def __init__(self, feed: Feed, spec: PythonCapture) -> None:
+    def __init__(self, feed: Feed, spec: PythonCapture, seen: SeenIds | None) -> None:
         self._feed = feed
+        self._seen = seen
         self._call = spec.call
         self._pacer = feed.pacer(feed.name)
         self._count = 0
@@ -154,13 +170,15 @@ class _Writer:
         feed = self._feed
         self._count += 1
         try:
-            feed.board.set(feed.name, value)
+            if self._seen is None:
+                feed.board.set(feed.name, value)
+                feed.wrote()
+            elif self._seen.write_if_new(self._pacer, value):
+                feed.wrote()
         except UNWRITABLE as error:
             feed.refused(f"{self._call}, value {self._count}", error)
             if isinstance(error, BoardFull):
                 self._pacer.give_back()
-        else:
-            feed.wrote()
         if self._count % _WEIGH_EVERY == 1:  # only the board knows a value's size, and asking costs
             for stored in feed.board.stats(keys=[feed.name])["keys"].values():
                 self._pacer.weigh(_WEIGH_EVERY * stored["size"], _WEIGH_EVERY)

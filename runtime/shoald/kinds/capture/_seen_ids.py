@@ -1,0 +1,62 @@
+"""The ids of the latest events, for a source that may send one again.
+
+They are the source's position: committed with each event, and on disk once the rules have passed it.
+"""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+from itertools import chain
+from threading import RLock
+
+from shoald.kinds.capture._backpressure import Pacer
+from shoald.kinds.capture._bookmark import Bookmark
+from shoald.kinds.capture._feed import Feed
+
+# An event rewrites only the last page. So many full ones are kept besides.
+_PAGE_IDS = 100
+_PAGES = 100
+
+
+class SeenIds(Bookmark):
+    """One thread may write events while another ticks the feed."""
+
+    def __init__(self, feed: Feed, field: str) -> None:
+        super().__init__(feed, f"unique {field}")
+        self._field = field
+        self._lock = RLock()
+        self._pages: dict[str, list[str]] = self.resume() or {"0": []}
+        self._seen = set(chain(*self._pages.values()))
+        self.move(self._pages)
+
+    def write_if_new(self, pacer: Pacer, value: object) -> bool:
+        """A value that has no id is reported, and written all the same."""
+        feed, field = self._feed, self._field
+        id = value.get(field) if isinstance(value, Mapping) else getattr(value, field, None)
+        if id is None:
+            why = f'a {type(value).__name__} has no "{field}", so a repeat of it would go unnoticed'
+            feed.bad(why)
+            feed.alert(why, lasting="no id")
+            feed.insist(pacer, {feed.name: value})
+            return True
+        digest = blake2b(str(id).encode(errors="surrogatepass"), digest_size=8).hexdigest()
+        if digest in self._seen:
+            return False
+        with self._lock:
+            self._append(pacer, value, digest)
+        return True
+
+    def _append(self, pacer: Pacer, value: object, digest: str) -> None:
+        event, last = {self._feed.name: value}, max(self._pages, key=int)
+        if len(self._pages[last]) < _PAGE_IDS:
+            page = [*self._pages[last], digest]
+            self._feed.insist(pacer, event | {self.part_key: [last, page]})
+            self._pages[last] = page
+            self._seen.add(digest)
+        else:
+            pages = dict([*self._pages.items()][-_PAGES:]) | {str(int(last) + 1): [digest]}
+            self._feed.insist(pacer, event | self.entries(pages))
+            self._pages, self._seen = pages, set(chain(*pages.values()))
+
+    def _save(self) -> bool:
+        with self._lock:  # or a checkpoint might hold an id whose event it does not wait for
+            return super()._save()
