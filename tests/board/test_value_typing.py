@@ -1,4 +1,5 @@
-"""What a type checker makes of reads that give `type=`, and how scripts' classes are named."""
+"""What a type checker makes of reads that give `type=` and of task functions, and how scripts'
+classes are named."""
 
 import os
 import subprocess
@@ -12,7 +13,7 @@ import shoal
 PROGRAM = """
 from dataclasses import dataclass
 from typing import Any, assert_type
-from shoal import Blackboard, Board
+from shoal import Blackboard, Board, TaskBus, TaskFuture
 
 @dataclass
 class Frame:
@@ -29,6 +30,24 @@ async def read(shared: Blackboard, board: Board) -> None:
     assert_type((await board.aio.wait("cam", type=Frame)).value, Frame)
     with board.transaction() as tx:
         assert_type(tx.get("cam", type=Frame), Frame | None)
+
+async def call(bus: TaskBus) -> None:
+    @bus.task
+    def crop(width: int) -> Frame: return Frame(width)
+    @bus.task(attempts=1)
+    async def fetch(url: str) -> Frame: return Frame(1)
+    @bus.task
+    def crop_later(width: int) -> TaskFuture[Frame]: return crop.submit(width)
+    @bus.task(batch=4)
+    def widths(frames: list[Frame]) -> list[int]: return []
+
+    assert_type(crop(1), Frame)
+    assert_type(await fetch("a"), Frame)
+    assert_type(crop_later(1), TaskFuture[Frame])
+    assert_type(widths([]), list[int])
+    assert_type(fetch.submit("a").result(), Frame)
+    assert_type(crop_later.submit(1).result(), Frame)
+    assert_type(widths.submit(Frame(1)).result(), int)
 """
 SCRIPT = """
 import sys, dataclasses, shoal

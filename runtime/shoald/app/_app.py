@@ -4,18 +4,17 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import Future
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast, overload
 
 from shoal.board import Blackboard
 from shoal.decide import own_functions
 from shoal.decide.policy import Signature
 from shoal.errors import ShoalError
-from shoal.tasks import TaskBus
-from shoal.tasks.function import BatchDecorator, TaskFunction, TaskOptions
+from shoal.tasks import TaskBus, TaskFuture
+from shoal.tasks.function import BatchDecorator, TaskDecorator, TaskFunction, TaskOptions
 from shoald import config
 from shoald.app._document import (
     DocumentWriter,
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 R = TypeVar("R")
-Returned = TypeVar("Returned")
 
 _TASK_OPTIONS = {"kind", "batch", "wait", *TaskOptions.__annotations__}
 _ANY_NUMBER = 1000  # of arguments, for *args
@@ -47,23 +45,6 @@ _DIFFERS = (
     "differs when the daemon imports the file: declare nothing under "
     '`if __name__ == "__main__"`, or from what changes between runs, such as sys.argv'
 )
-
-if TYPE_CHECKING:
-
-    class _Task(TaskFunction[P, R], Generic[P, R, Returned]):
-        """Called directly, it has the type that the function had."""
-
-        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Returned: ...
-
-    class _TaskDecorator(Protocol):
-        @overload
-        def __call__(
-            self, function: Callable[P, Coroutine[Any, Any, R]]
-        ) -> _Task[P, R, Coroutine[Any, Any, R]]: ...
-        @overload
-        def __call__(self, function: Callable[P, Future[R]]) -> _Task[P, R, Future[R]]: ...
-        @overload
-        def __call__(self, function: Callable[P, R]) -> _Task[P, R, R]: ...
 
 
 class App(Declarer):
@@ -189,15 +170,17 @@ class App(Declarer):
     @overload
     def task(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> "_Task[P, R, Coroutine[Any, Any, R]]": ...
+    ) -> TaskFunction[P, R, Coroutine[Any, Any, R]]: ...
     @overload
-    def task(self, function: Callable[P, Future[R]], /) -> "_Task[P, R, Future[R]]": ...
+    def task(
+        self, function: Callable[P, TaskFuture[R]], /
+    ) -> TaskFunction[P, R, TaskFuture[R]]: ...
     @overload
-    def task(self, function: Callable[P, R], /) -> "_Task[P, R, R]": ...
+    def task(self, function: Callable[P, R], /) -> TaskFunction[P, R, R]: ...
     @overload
     def task(self, /, *, batch: int, **fields: Any) -> BatchDecorator: ...
     @overload
-    def task(self, /, *, batch: None = None, **fields: Any) -> "_TaskDecorator": ...
+    def task(self, /, *, batch: None = None, **fields: Any) -> TaskDecorator: ...
     def task(self, function: Any = None, /, *, worker: str | None = None, **fields: Any) -> Any:
         """As `@bus.task`, with a supervised worker. Tasks that name one `worker` share it.
 

@@ -31,7 +31,9 @@ class BatchCollector:
         self._stopping = stopping
         self._errors = errors
 
-    def collect(self, first: Lease, function: BatchFunction[Any, Any]) -> Waits[list[RunningTask]]:
+    def collect(
+        self, first: Lease, function: BatchFunction[Any, Any, Any]
+    ) -> Waits[list[RunningTask]]:
         """The rest of a batch, which shares its first task's slot. Other slots wait meanwhile.
 
         It leaves the worker's info with only the batch's kind.
@@ -67,7 +69,9 @@ class BatchCollector:
 
 
 def call_batch(
-    function: BatchFunction[Any, Any], first: RunningTask, accepts: Callable[[Task], bool] | None
+    function: BatchFunction[Any, Any, Any],
+    first: RunningTask,
+    accepts: Callable[[Task], bool] | None,
 ) -> Any:
     """A list of a result or an exception for each task; or a coroutine that gives that list."""
     tasks = [each.lease.task for each in (first, *first.others)]

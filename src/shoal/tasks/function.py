@@ -6,7 +6,6 @@ it too. The payload of a batched function's task is one item of its list.
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import cached_property, partial, update_wrapper
 from typing import (
     TYPE_CHECKING,
@@ -18,6 +17,7 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
     get_args,
     get_origin,
     overload,
@@ -38,6 +38,7 @@ LARGEST_BATCH = 10_000
 P = ParamSpec("P")
 R = TypeVar("R")
 Item = TypeVar("Item")
+Returned = TypeVar("Returned")  # by a direct call, where R is the result of a task
 Refused = Mapping[str, Exception]  # the outcomes of tasks that are not to be run, by id
 
 
@@ -110,11 +111,11 @@ class BoundFunction:
         return self.bus._futures.future(task_id, submit, convert)
 
 
-class TaskFunction(BoundFunction, Generic[P, R]):
+class TaskFunction(BoundFunction, Generic[P, R, Returned]):
     """Calling it runs the function here. `submit` has a worker run it."""
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        return self.function(*args, **kwargs)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Returned:
+        return cast(Returned, self.function(*args, **kwargs))
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[R]:
         try:
@@ -157,7 +158,7 @@ class TaskFunction(BoundFunction, Generic[P, R]):
         return converter(without_futures(self._annotations.get("return", Any)), "the result")
 
 
-class BatchFunction(BoundFunction, Generic[Item, R]):
+class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
     """A function from a list to a list as long. `submit` takes one item, and gives its result."""
 
     def __init__(
@@ -179,8 +180,8 @@ class BatchFunction(BoundFunction, Generic[Item, R]):
         self.batch = batch
         self.wait = duration("wait", wait, number)
 
-    def __call__(self, items: list[Item]) -> Any:
-        return self.function(items)
+    def __call__(self, items: list[Item]) -> Returned:
+        return cast(Returned, self.function(items))
 
     def submit(self, item: Item) -> TaskFuture[R]:
         return self._submit(item, self._convert_result)
@@ -265,19 +266,38 @@ class BatchFunction(BoundFunction, Generic[Item, R]):
 
 class TaskDecorator(Protocol):
     @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]]) -> TaskFunction[P, R]: ...
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]]
+    ) -> TaskFunction[P, R, Coroutine[Any, Any, R]]: ...
     @overload
-    def __call__(self, function: Callable[P, Future[R]]) -> TaskFunction[P, R]: ...
+    def __call__(
+        self, function: Callable[P, TaskFuture[R]]
+    ) -> TaskFunction[P, R, TaskFuture[R]]: ...
     @overload
-    def __call__(self, function: Callable[P, list[TaskFuture[R]]]) -> TaskFunction[P, list[R]]: ...
+    def __call__(
+        self, function: Callable[P, list[TaskFuture[R]]]
+    ) -> TaskFunction[P, list[R], list[TaskFuture[R]]]: ...
     @overload
-    def __call__(self, function: Callable[P, R]) -> TaskFunction[P, R]: ...
+    def __call__(self, function: Callable[P, R]) -> TaskFunction[P, R, R]: ...
 
 
 class BatchDecorator(Protocol):
+    @overload
     def __call__(
-        self, function: Callable[[list[Item]], Sequence[R] | Awaitable[Sequence[R]]]
-    ) -> BatchFunction[Item, R]: ...
+        self, function: Callable[[list[Item]], Coroutine[Any, Any, list[R]]]
+    ) -> BatchFunction[Item, R, Coroutine[Any, Any, list[R]]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[list[Item]], Awaitable[Sequence[R]]]
+    ) -> BatchFunction[Item, R, Awaitable[Sequence[R]]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[list[Item]], list[R]]
+    ) -> BatchFunction[Item, R, list[R]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[list[Item]], Sequence[R]]
+    ) -> BatchFunction[Item, R, Sequence[R]]: ...
 
 
 def _member(annotation: Any) -> Any:

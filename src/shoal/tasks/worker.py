@@ -335,7 +335,7 @@ class Worker:
         aliases = self._scheduler.rules.aliases
         return next((old for old in self._kinds if aliases.get(old) == kind), None)
 
-    def _batch_function(self, kind: str) -> BatchFunction[Any, Any] | None:
+    def _batch_function(self, kind: str) -> BatchFunction[Any, Any, Any] | None:
         return self._batched.get(self._own_kind(kind) or "")
 
     def _call(self, running: RunningTask) -> Any:
