@@ -29,7 +29,7 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	PATH="$(BIN):$$PATH" cython-lint $(shell find cext -name '*.pyx' -o -name '*.px[di]')
+	PATH="$(BIN):$$PATH" cython-lint $(shell find cext src -name '*.pyx' -o -name '*.px[di]')
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/lint-imports
 

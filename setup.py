@@ -21,6 +21,8 @@ extensions = [
     for extension in run_path(str(recipe))["EXTENSIONS"]
 ]
 setup(
-    ext_modules=cythonize(extensions, build_dir="build", compiler_directives=DIRECTIVES),
+    ext_modules=cythonize(
+        extensions, build_dir="build", include_path=["src"], compiler_directives=DIRECTIVES
+    ),
     options={"build_ext": {"parallel": True}},
 )

@@ -136,6 +136,13 @@ cdef class Attachment:
             status = c.board_read(&self.board, ref, NULL, True, reading)
         return self.found(status)
 
+    cdef int64_t version_of(self, key) except -1:
+        cdef c.reading reading
+        cdef c.op op
+        op.key = self.key_of(key)
+        c.txn_stamp(&self.board, &op, NULL, False, &reading)
+        return op.expected
+
     cdef Pin keep(self, c.pin *pin, const uint8_t *data, size_t length):
         """Make the pin last as long as an object, if there is room for one more."""
         if not c.view_keep(&self.board):

@@ -291,6 +291,13 @@ static inline void board_prefetch(struct board *board, struct key_ref ref, bool 
             __builtin_prefetch(entry + at);
 }
 
+/* Starts to fetch the first entry that a search for the key will look at. */
+static inline void board_prefetch_key(struct board *board, struct key key) {
+    _Atomic uint64_t *bucket = &board->buckets[key.hash & (board->plan.buckets - 1)];
+    uint32_t index = (uint32_t)atomic_load_explicit(bucket, memory_order_relaxed);
+    __builtin_prefetch(&board->entries[index]);
+}
+
 /* heap.c, tidy.c */
 enum status board_allocate(struct board *, uint32_t length, heap_ref *, struct obstacle *);
 void heap_retire(struct board *, heap_ref);     /* Gives back a block that no write took over. */

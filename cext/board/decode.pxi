@@ -179,6 +179,11 @@ cdef inline object value_in(const uint8_t *data, size_t length, void *owner):
     return take_value(&cursor, 0)
 
 
+cdef object decode_value(bytes data):
+    """`decode`, for bytes that are known to be whole."""
+    return value_in(<uint8_t *>PyBytes_AS_STRING(data), len(data), <void *>data)
+
+
 def decode(bytes data not None, *, bint opaque=False):
     """The value that `encode` gave these bytes for. With `opaque`, no serializer is run."""
     cdef const uint8_t *start = data

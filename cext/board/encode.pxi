@@ -158,7 +158,10 @@ cdef class Wire:
         for i in range(count):
             with cython.boundscheck(True):  # A serializer may shorten the list.
                 item = (<list>items)[i] if type(items) is list else (<tuple>items)[i]
-            self.put_value(item, depth)
+            if item is None:  # Records are mostly this, and a call would cost more than the byte.
+                self.put(0xc0, 0, 0)
+            else:
+                self.put_value(item, depth)
         return 0
 
     cdef int put_dict(self, dict mapping, int depth) except -1:
@@ -284,9 +287,13 @@ cdef inline Wire wire_of(value):
     return wire
 
 
-def encode(value):
-    """The wire form of a value."""
+cdef bytes encode_value(value):
     cdef Wire wire = wire_of(value)
     encoded = PyBytes_FromStringAndSize(NULL, wire.length())
     wire.copy_to(<uint8_t *>PyBytes_AS_STRING(encoded))
     return encoded
+
+
+def encode(value):
+    """The wire form of a value."""
+    return encode_value(value)

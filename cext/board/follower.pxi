@@ -214,6 +214,9 @@ cdef class Follower:
 
     def poll(self, Py_ssize_t limit):
         """Append what is ready, until there are about `limit` changes."""
+        self.read_feed(limit)
+
+    cdef int read_feed(self, Py_ssize_t limit) except -1:
         cdef Attachment attachment = self.attached()
         cdef c.listing listing
         cdef c.status status
@@ -225,15 +228,15 @@ cdef class Follower:
         while len(self.changes) < limit:
             status = c.feed_seek(&attachment.board, &self.cursor, end, self.heard, &listing)
             if status == c.BOARD_ABSENT:
-                return
+                break
             if status == c.BOARD_GONE:
                 self.rescan()
-                self.serve_backlog(limit)
-                return
+                return self.serve_backlog(limit)
             self.cursor += 1
             if (track := self.track_of(&listing)) is not None:
                 track.owed = max(track.owed, track.seen) + 1
                 self.serve(track, limit)
+        return 0
 
     cdef int note_lifetime(self, Track track, c.cell *cell) except -1:
         cdef c.participant owner = cell.writer if cell and cell.flags & c.CELL_EPHEMERAL else 0

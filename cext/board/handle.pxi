@@ -10,7 +10,7 @@ import time
 from numbers import Real
 
 from shoal.board import _owners
-from shoal.board.spare import free_spare
+from shoal.board.spare import make_way
 from shoal.errors import BoardClosed, Conflict
 
 
@@ -119,7 +119,7 @@ cdef class Handle:
                 _owners.before_blocking(blocked_key(&attempt.obstacle), owner if is_ours else 0)
             if status in (c.BOARD_NO_MEMORY, c.BOARD_NO_TMPFS, c.BOARD_NO_KEYS) and (
                 status == c.BOARD_NO_KEYS or attempt.obstacle.needed < attachment.size
-            ) and free_spare(self):
+            ) and make_way(self, status == c.BOARD_NO_KEYS):
                 return 0
             if status != c.BOARD_BUSY or now >= attempt.deadline_ns:
                 fail(attachment, status, &attempt.obstacle)
@@ -215,12 +215,7 @@ cdef class Handle:
 
     def version(self, key):
         """The key's version, or 0 if it is absent."""
-        cdef Attachment attachment = self.attached()
-        cdef c.reading reading
-        cdef c.op op
-        op.key = attachment.key_of(key)
-        c.txn_stamp(&attachment.board, &op, NULL, False, &reading)
-        return op.expected
+        return self.attached().version_of(key)
 
     def set(self, key, value, ttl=None, bint ephemeral=False, bint keep_ttl=False):
         """Write the key, and return its new version. With `keep_ttl`, a key that is present ends

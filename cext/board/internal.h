@@ -160,6 +160,7 @@ uint32_t heap_bin(uint32_t units);
 /* tidy.c: for the holder of the space lock. */
 enum urgency { KEEP_KEYS, FORGET_OLD_KEYS, SPARE_LATEST_KEYS, FORGET_ABSENT_KEYS };
 void tidy_entries(struct board *, enum urgency);
+void tidy_feed(struct board *);
 void tidy_heap(struct board *);
 
 /* locks.c: for the holder of the entry's latch. */

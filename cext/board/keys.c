@@ -100,6 +100,8 @@ static enum status find_free(struct board *board) {
         tidy_entries(board, FORGET_OLD_KEYS);
     enum status status = header->free_entries ? BOARD_OK : grow(board);
     if (status != BOARD_OK)
+        tidy_feed(board);
+    if (!header->free_entries)
         tidy_entries(board, SPARE_LATEST_KEYS);
     if (!header->free_entries)
         tidy_entries(board, FORGET_ABSENT_KEYS);

@@ -8,7 +8,7 @@
 #include <sched.h>
 #include <stdlib.h>
 
-enum { SPINS = 200, FREEZE_YIELDS = 100 };
+enum { SPINS = 200, FREEZE_YIELDS = 100, FEW_OPS = 32 };
 
 /* Returns BOARD_OK, BOARD_BUSY, or BOARD_GONE when it was taken from the dead. */
 static enum status contend(struct board *board, _Atomic participant *word, uint32_t channel,
@@ -112,6 +112,20 @@ static int by_hash(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+static inline void sort_by_hash(struct op **ops, uint32_t count) {
+    if (count > FEW_OPS) {
+        qsort(ops, count, sizeof *ops, by_hash);
+        return;
+    }
+    for (uint32_t i = 1; i < count; i++) {
+        struct op *op = ops[i];
+        uint32_t at = i;
+        for (; at > 0 && ops[at - 1]->key.hash > op->key.hash; at--)
+            ops[at] = ops[at - 1];
+        ops[at] = op;
+    }
+}
+
 /* An op that has read its key knows the entry, unless that has been given to another key since.
  * It looks before it latches too, as this same transaction may have latched that other key. */
 static inline enum status latch_op(struct board *board, struct op *op, bool create,
@@ -130,17 +144,7 @@ static inline enum status latch_op(struct board *board, struct op *op, bool crea
 /* All or none. Everyone goes in the same order, so that two transactions do not keep colliding. */
 enum status latch_keys(struct board *board, struct txn *txn, bool create,
                        struct obstacle *obstacle) {
-    for (uint32_t i = 1; i < txn->count; i++) {
-        if (by_hash(&txn->ops[i - 1], &txn->ops[i]) <= 0)
-            continue;
-        if (txn->count > 2) {
-            qsort(txn->ops, txn->count, sizeof *txn->ops, by_hash);
-            break;
-        }
-        struct op *first = txn->ops[0];
-        txn->ops[0] = txn->ops[1];
-        txn->ops[1] = first;
-    }
+    sort_by_hash(txn->ops, txn->count);
     for (uint32_t i = 0; i < txn->count; i++) {
         struct op *op = txn->ops[i];
         enum status status = latch_op(board, op, create, obstacle);

@@ -75,6 +75,7 @@ struct header {
     _Atomic uint32_t units_used;
     uint64_t bins_filled[HEAP_BINS / 64];
     heap_ref bins[HEAP_BINS];
+    uint64_t tidied; /* The feed position that tidy_feed has reached. It is only a hint. */
 
     struct bell bells[BELLS];
     _Atomic uint64_t channels[CHANNELS]; /* Each is the set of bells to ring. */

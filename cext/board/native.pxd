@@ -150,6 +150,7 @@ cdef extern from "board.h" nogil:
     status board_read_version(board *, key_ref, uint64_t version, reading *)
     uint64_t board_oldest(board *, uint32_t index)
     void board_prefetch(board *, key_ref, bint writing)
+    void board_prefetch_key(board *, key)
     bint board_spin(board *, key, uint64_t after, int64_t timeout_ns)
 
     status board_write(board *, op *, const contracts *, obstacle *)

@@ -41,11 +41,29 @@ static struct text text_of(struct key key) {
     return (struct text){(const uint8_t *)key.text, (const uint8_t *)key.text + key.length};
 }
 
+static inline uint64_t has_byte(uint64_t word, uint8_t byte) {
+    const uint64_t ones = UINT64_MAX / 255, others = word ^ ones * byte;
+    return (others - ones) & ~others & ones << 7;
+}
+
+/* Passes over what both begin with, eight bytes at a time, while that is plain ASCII. */
+static inline void skip_common(struct text *pattern, struct text *key) {
+    for (uint64_t word; pattern->end - pattern->at >= 8 && key->end - key->at >= 8;) {
+        memcpy(&word, pattern->at, 8);
+        if (memcmp(&word, key->at, 8) != 0 || word & UINT64_MAX / 255 << 7 ||
+            has_byte(word, '*') | has_byte(word, '['))
+            return;
+        pattern->at += 8;
+        key->at += 8;
+    }
+}
+
 /* A pattern also matches the key that is spelled as it is, so that "a[0]" can be watched. */
 bool pattern_matches(struct key glob, struct key key) {
     if (glob.length == key.length && memcmp(glob.text, key.text, key.length) == 0)
         return true;
     struct text pattern = text_of(glob), rest = text_of(key), after_star = {0}, star_took = {0};
+    skip_common(&pattern, &rest);
     while (rest.at < rest.end) {
         if (pattern.at < pattern.end && *pattern.at == '*') {
             if (++pattern.at == pattern.end)

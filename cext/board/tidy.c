@@ -58,6 +58,25 @@ void tidy_entries(struct board *board, enum urgency urgency) {
         board->header->creations = 0;
 }
 
+/* Frees the entry of the oldest deletion that the feed still names, unless that is a recent one.
+ * On a nearly full board each sweep would free only a few entries, and visit them all. */
+void tidy_feed(struct board *board) {
+    enum { RECENT_WRITES = 1024 };
+    struct header *header = board->header;
+    struct moment moment = {0};
+    uint64_t feed_now = feed_end(board), lap = UINT64_C(1) << board->plan.feed_bits;
+    if (header->tidied + lap < feed_now)
+        header->tidied = feed_now - lap;
+    for (; !header->free_entries && header->tidied + RECENT_WRITES < feed_now; header->tidied++) {
+        uint32_t index;
+        if (feed_item(board, header->tidied, &index) != BOARD_OK || index == CONTRACTS_ENTRY)
+            continue;
+        struct entry *entry = &board->entries[index];
+        if (in_use(entry) && LOAD(entry->announced, relaxed) == header->tidied)
+            tidy_entry(board, entry, &moment, SPARE_LATEST_KEYS, feed_now);
+    }
+}
+
 /* A block that a dead process had in hand is on the retired stack, in a cell of the entry that it
  * names, or lost. Rule out the first two. */
 static void free_if_lost(struct board *board, heap_ref ref, participant dead) {

@@ -93,6 +93,7 @@ cdef class KeySet:
         cdef Op op = self.find(key, text.hash)
         if op is not None:
             return op
+        c.board_prefetch_key(&self.attachment.board, text)
         if self.txn.count == self.room:
             self.grow()
         op = Op.__new__(Op)
@@ -254,9 +255,13 @@ cdef class Transaction(KeySet):
         return 0
 
     def delete(self, key):
+        self.remove(key)
+
+    cdef int remove(self, key) except -1:
         cdef Op op = self.touch(key)
         op.op.action, op.block, op.value = c.ACTION_DELETE, None, None
         self.writes = True
+        return 0
 
     cdef int commit(self) except -1:
         cdef Attachment attachment = self.handle.attached()

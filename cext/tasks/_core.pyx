@@ -2,4 +2,5 @@
 
 include "record.pxi"
 include "queue.pxi"
+include "eviction.pxi"
 include "fast_path.pxi"

@@ -5,9 +5,14 @@
 cimport cython
 from libc.math cimport INFINITY
 
+from shoal.board._core cimport (
+    decode_value, poll_follower, tx_begin, tx_commit, tx_delete, tx_expect, tx_get, tx_set,
+    tx_written, version_of
+)
+
 import time
 
-from shoal.board import decode
+from shoal.board.spare import CHANGED
 from shoal.errors import BoardFull, Conflict
 from shoal.tasks import _identity
 from shoal.tasks.keys import FORMAT, SHARDS, slug
@@ -17,46 +22,67 @@ cdef enum:
     CHANGES_AT_ONCE = 1024
 
 
+cdef class LeaseFields:
+    """What a Lease holds, so that making one runs no Python."""
+
+    cdef public object task, _transitions, _record, _seconds, _limit, _on_ran
+
+    def __init__(self, transitions, record, task, seconds, limit):
+        self._transitions, self._record, self.task = transitions, record, task
+        self._seconds, self._limit = seconds, limit
+
+
 cdef class FastStep:
-    cdef object transaction, version, evictor
+    cdef object board
     cdef list shards
-    cdef str head, bell, attempts, holds, open_, lease_, done_, pins_, awaited_
+    cdef str head, bell, attempts, holds, open_, lease_, done_, pins_, awaited_, read_
 
     def __init__(self, store):
-        keys = store.keys
-        self.transaction, self.version = store.board.transaction, store.board.version
-        self.evictor, self.holds = store.evictor, keys.holds
+        keys, self.board = store.keys, store.board
         self.head, self.bell, self.attempts = keys.head, keys.bell, keys.attempts
         self.open_, self.lease_, self.done_ = keys.open_, keys.lease_, keys.done_
-        self.pins_, self.awaited_, self.shards = keys.pins_, keys.awaited_, keys.ended
+        self.pins_, self.awaited_, self.read_ = keys.pins_, keys.awaited_, keys.read_
+        self.holds, self.shards = keys.holds, keys.ended
 
 
 @cython.final
 cdef class FastSubmit(FastStep):
-    def submit(self, TaskRecord record not None, ended, max_tasks):
-        """Open a task that has no blob and no dependencies, unless it is to be journalled."""
-        named = record.id
+    def submit(self, TaskRecord record not None, long long ended, long long max_tasks):
+        """`open`, in a transaction of its own."""
+        named, durable = record.id, record.durable
         try:
-            with self.transaction() as tx:
-                if (head := tx.get(self.head)) is None:
-                    return False
-                _, journal, opened = head
-                if (journal and record.durable) or not 0 <= opened - ended < max_tasks:
-                    return False
-                if not named:
-                    record.id = next(_identity.task_ids)
-                name = slug(named) if named else record.id
-                key = self.open_ + <str>name
-                if named and (key in tx or self.done_ + <str>name in tx):
-                    return True
-                record.serial, durable, record.durable = opened + 1, record.durable, False
-                tx.set(key, record.pack())
-                record.durable = durable  # For the general step, if this one does not commit.
-                tx.set(self.head, [FORMAT, journal, record.serial])
-                tx.set(self.bell, None)
+            tx = tx_begin(self.board)
+            if not self.open(tx, record, ended, max_tasks):
+                return False
+            tx_commit(tx)
         except (Conflict, BoardFull):
-            record.id = named
+            record.id, record.durable = named, durable
             return False
+        return True
+
+    cpdef bint open(self, tx, TaskRecord record, long long ended, long long max_tasks) except -1:
+        """Open a task that has no blob and no dependencies, unless it is to be journalled."""
+        if record.payload is None or record.after is not None:
+            return False
+        if (head := tx_get(tx, self.head)) is None:
+            return False
+        _, journal, count = head
+        cdef long long opened = count
+        if (journal is not None and record.durable) or not 0 <= opened - ended < max_tasks:
+            return False
+        cdef str key
+        if record.id:
+            name = slug(record.id)
+            key = self.open_ + <str>name
+            if tx_get(tx, key) is not None or tx_get(tx, self.done_ + <str>name) is not None:
+                return True
+        else:
+            record.id = next(_identity.task_ids)
+            key = self.open_ + <str>record.id
+        record.serial, record.durable = opened + 1, False
+        tx_set(tx, key, record.pack(), None, False)
+        tx_set(tx, self.head, [FORMAT, journal, record.serial], None, False)
+        tx_set(tx, self.bell, None, None, False)
         return True
 
 
@@ -92,7 +118,7 @@ cdef class FastClaim(FastStep):
         if not self.start(record, worker, ttl, now):
             return None
         try:
-            payload, inputs = decode(record.payload)
+            payload, inputs = decode_value(record.payload)
             task = Task(record.id, record.kind, payload, record.attempt, inputs or {})
         except Exception:
             if (task := self.transitions.load_task(record)) is None:  # Which fails the attempt.
@@ -103,16 +129,17 @@ cdef class FastClaim(FastStep):
 
     cdef bint start(self, TaskRecord record, worker, seconds, now) except -1:
         key = self.open_ + <str>record.name
+        if version_of(self.board, key) != record.revision:
+            return False
         before = record.attempt, record.started, record.worker, record.version, record.pid
         try:
-            with self.transaction() as tx:
-                if (entry := tx.read(key)) is None or entry[2] != record.revision:
-                    return False
-                record.state, record.attempt, record.started = "running", record.attempt + 1, now
-                record.worker, record.version, record.pid = worker.id, worker.version, _identity.pid
-                tx.set(key, record.pack())
-                lease = [record.revision, now + seconds]
-                tx.set(self.lease_ + <str>record.name, lease, seconds, True)
+            record.state, record.attempt, record.started = "running", record.attempt + 1, now
+            record.worker, record.version, record.pid = worker.id, worker.version, _identity.pid
+            tx, lease = tx_begin(self.board), [record.revision, now + seconds]
+            tx_set(tx, self.lease_ + <str>record.name, lease, seconds, True)
+            tx_set(tx, key, record.pack(), None, False)
+            tx_expect(tx, key, record.revision)
+            tx_commit(tx)
         except (Conflict, BoardFull):
             record.attempt, record.started, record.worker, record.version, record.pid = before
             record.state = "ready"
@@ -144,14 +171,14 @@ cdef class FastClaim(FastStep):
         cdef TaskRecord record, old
         cdef tuple change
         changes = watch._changes
-        watch._source.poll(CHANGES_AT_ONCE)
+        poll_follower(watch._source, CHANGES_AT_ONCE)
         cdef Py_ssize_t count = len(changes)
         for _ in range(count):
             change = <tuple>changes[0]
             key, values = change[0], change[1]
             if not (<str>key).startswith(self.open_):
                 return False
-            record = None if values is None else TaskRecord(*<list>values)
+            record = None if values is None else unpack(values)
             if record is not None and not self.is_plain(record):
                 return False
             if (old := <TaskRecord>self.records.get(key)) is not None and old.group:
@@ -178,62 +205,60 @@ cdef class FastClaim(FastStep):
 
 @cython.final
 cdef class FastComplete(FastStep):
-    cdef object close, observe
+    cdef object close, observe, is_held, keys, completed_here
+    cdef WriteMeter meter
 
-    def __init__(self, store, close, observe):
+    def __init__(self, store, close, observe, is_held):
         FastStep.__init__(self, store)
-        self.close, self.observe = close, observe
+        self.close, self.observe, self.is_held, self.keys = close, observe, is_held, store.keys
+        self.meter, self.completed_here = store.evictor.meter, store.evictor.completed_here
 
     def complete(self, TaskRecord record not None, bytes result not None):
         """End a small task that is not journalled and has no dependencies, if its lease stands."""
-        if record.durable or record.after or record.payload is None or len(result) > INLINE_BYTES:
+        if record.durable or record.after or record.payload is None or len(result) > MOST_INLINE:
             return False
-        if self.evictor.count_small_task():
+        if self.meter.count(1):
             return False
         record.result, record.blob, record.state, record.ended = result, None, "done", time.time()
         record.error = record.exception = record.traceback = None
         try:
-            with self.transaction() as tx:
-                if not self.finish(tx, record):
-                    return False
+            if not self.finish(record):
+                return False
         except (Conflict, BoardFull):
             return False
-        if not record.disposable:
-            self.evictor.completed_here.append(record.name)
         try:
             self.observe(record, "done")
         except BoardFull:
             pass
         return True
 
-    cdef bint finish(self, tx, TaskRecord record) except -1:
-        cdef str name = record.name
-        lease_key, shard = self.lease_ + name, self.shards[_identity.pid % SHARDS]
-        if (lease := tx.get(lease_key)) is None or lease[0] != record.revision:
+    cdef bint finish(self, TaskRecord record) except -1:
+        cdef str name = record.name, done_key = self.done_ + name, lease_key = self.lease_ + name
+        tx, shard = tx_begin(self.board), self.shards[_identity.pid % SHARDS]
+        ended = tx_get(tx, shard) or 0
+        if (lease := tx_get(tx, lease_key)) is None or lease[0] != record.revision:
             return False
-        tx.delete(lease_key)
-        held = self.is_held(tx, name)
-        if held or record.disposable:
-            self.close(tx, record, name, held, shard, tx.get(shard, 0))
+        tx_delete(tx, lease_key)
+        # To commit a read of an absent key, the board must make an entry for it. So pins and
+        # futures are looked for outside the transaction, and `holds` guards against new ones.
+        cdef long long holds = version_of(self.board, self.holds)
+        if holds and (
+            version_of(self.board, self.awaited_ + name)
+            or version_of(self.board, self.pins_ + name)
+        ):
+            self.close(tx, record, name, self.is_held(tx, self.keys, name), shard, ended)
         else:
-            tx.delete(self.open_ + name)
-            tx.set(shard, tx.get(shard, 0) + 1)
             record.held = False
-            tx.set(self.done_ + name, record.pack(), record.keep)
-        tx.set(self.attempts, attempt_of(record, "done", record.started, record.ended, None))
+            tx_set(tx, done_key, record.pack(), record.keep, False)
+            tx_delete(tx, self.open_ + name)
+            tx_set(tx, shard, ended + 1, None, False)
+            if record.disposable:  # As `spare.offer` does.
+                tx_set(tx, self.read_ + name, [done_key], record.keep, False)
+                tx_set(tx, CHANGED, None, None, False)
+            tx_expect(tx, self.holds, holds)
+        attempt = attempt_of(record, "done", record.started, record.ended, None)
+        tx_set(tx, self.attempts, attempt, None, False)
+        tx_commit(tx)
+        if not record.disposable:
+            self.completed_here.append((name, 0 if record.held else tx_written(tx, done_key)))
         return True
-
-    cdef bint is_held(self, tx, str name) except -1:
-        """To commit a read of an absent key, the board must make an entry for it. So those keys are
-        read outside the transaction, and `holds` makes it conflict with any new pin or future."""
-        keys = self.awaited_ + name, self.pins_ + name
-        if self.has_any(tx, keys):  # Futures would make `holds` conflict often, and for nothing.
-            return True
-        tx.get(self.holds)
-        return self.has_any(tx, keys)
-
-    cdef bint has_any(self, tx, tuple keys) except -1:
-        for key in keys:
-            if self.version(key) and key in tx:
-                return True
-        return False

@@ -1,17 +1,25 @@
 # The record of a task, and how one is made from the arguments of `submit`.
 cimport cython
+from cpython.list cimport PyList_GET_ITEM, PyList_New, PyList_SET_ITEM
+from cpython.ref cimport Py_INCREF, Py_XDECREF, Py_XINCREF, PyObject
+
+from shoal.board._core cimport encode_value
 
 import time
 from hashlib import blake2b
 
-from shoal.board import encode
 from shoal.tasks import _identity
 from shoal.tasks._validation import (
     LARGEST, LONGEST_ID, LONGEST_KIND, amounts, duration, number, text
 )
 from shoal.tasks.task import InvalidTask
 
-INLINE_BYTES = 1024  # the largest payload or result that is kept in the record
+cdef enum:
+    MOST_INLINE = 1024  # the largest payload or result that is kept in the record
+    STORED_FIELDS = 37
+    FIELDS = 41
+
+INLINE_BYTES = MOST_INLINE
 MOST_DEPENDENCIES = 10_000
 
 
@@ -27,7 +35,7 @@ cdef class TaskRecord:
     """All that is known of one task. Times are Unix times, and _core.pyi has the types.
 
     It is stored as a list in this order, so a change of fields is a new format, both
-    of the bus and of the journal.
+    of the bus and of the journal. Every field is an object, so that they can be taken as an array.
     """
 
     id: object
@@ -77,22 +85,16 @@ cdef class TaskRecord:
     blob: object = None  # the large payload or result, on its way to a key of its own
 
     cpdef list pack(self):
-        """What has never run is stored short, since the defaults stand for the rest."""
-        if self.worker is None and self.state == "ready" and not (self.disposable or self.group):
-            return [
-                self.id, self.kind, self.priority, self.reward, self.affinity, self.needs,
-                self.core, self.ready_at, self.deadline, self.timeout, self.attempts, self.after,
-                self.durable, self.keep, self.submitted, self.submitter, self.payload, self.only,
-                self.serial,
-            ]
-        return [
-            self.id, self.kind, self.priority, self.reward, self.affinity, self.needs, self.core,
-            self.ready_at, self.deadline, self.timeout, self.attempts, self.after, self.durable,
-            self.keep, self.submitted, self.submitter, self.payload, self.only, self.serial,
-            self.state, self.attempt, self.refused, self.worker, self.version, self.pid,
-            self.started, self.ended, self.cpu, self.error, self.result, self.blob_digest,
-            self.held, self.disposable, self.exception, self.traceback, self.gather, self.group,
-        ]
+        """The stored fields, less those at the end that have been left at their defaults."""
+        cdef PyObject **fields = fields_of(self)
+        cdef Py_ssize_t i, count = STORED_FIELDS
+        while count > 2 and fields[count - 1] == fields_of(DEFAULTS)[count - 1]:
+            count -= 1
+        values = PyList_New(count)
+        for i in range(count):
+            Py_INCREF(<object>fields[i])
+            PyList_SET_ITEM(values, i, <object>fields[i])
+        return values
 
     @property
     def expires(self):
@@ -130,6 +132,29 @@ cdef class TaskRecord:
         return (self.result if self.state == "done" else self.payload) is None
 
 
+cdef Py_ssize_t FIELDS_AT = TaskRecord.__basicsize__ - FIELDS * sizeof(PyObject *)
+cdef TaskRecord DEFAULTS = TaskRecord("", "")
+
+
+cdef inline PyObject **fields_of(TaskRecord record) noexcept:
+    return <PyObject **>(<char *><void *>record + FIELDS_AT)
+
+
+cdef TaskRecord unpack(list values):
+    """`TaskRecord(*values)`, without the cost of passing so many arguments."""
+    cdef TaskRecord record = TaskRecord.__new__(TaskRecord)
+    cdef PyObject **fields = fields_of(record)
+    cdef PyObject *value
+    cdef Py_ssize_t i, given = len(values)
+    for i in range(FIELDS):
+        value = PyList_GET_ITEM(values, i) if i < given else fields_of(DEFAULTS)[i]
+        if value != fields[i]:
+            Py_XINCREF(value)
+            Py_XDECREF(fields[i])
+            fields[i] = value
+    return record
+
+
 cpdef list attempt_of(TaskRecord t, outcome, started, finished, error):
     """An Attempt, as it is stored."""
     worker, pid = (t.worker, t.pid) if started else (None, None)
@@ -146,33 +171,35 @@ def new_record(keep, kind, payload=None, id=None, priority=0, reward=1.0, after=
     """Check the arguments of `submit`. A task with no id gets "" here, and an id when submitted."""
     if type(attempts) is not int or not 1 <= attempts < LARGEST:
         raise InvalidTask(f"attempts must be a whole number, 1 or more, not {attempts!r}")
-    encoded = encode([payload, dict(inputs) if inputs else None])
-    cdef bint is_inline = len(encoded) <= INLINE_BYTES
+    cdef bytes encoded = encode_value([payload, dict(inputs) if inputs else None])
     now = time.time()
     if id is not None and not (type(id) is str and 0 < len(id) < 64):  # the usual id needs no call
         id = text("id", id, LONGEST_ID)
-    cdef TaskRecord record = TaskRecord(
-        id or "",
-        kind if type(kind) is str and 0 < len(kind) < 64 else text("kind", kind, LONGEST_KIND),
-        0.0 if priority == 0 else number("priority", priority, -LARGEST),
-        1.0 if reward == 1 else number("reward", reward),
-        None if affinity is None else text("affinity", affinity, LONGEST_ID),
-        amounts("needs", needs) if needs else None,
-        bool(core),
-        now if delay is None else now + duration("delay", delay, number),
-        None if deadline is None else number("deadline", deadline),
-        None if timeout is None else duration("timeout", timeout),
-        attempts,
-        dependencies(after) if after else None,
-        bool(durable),
-        keep,
-        now,
-        _identity.pid,
-        encoded if is_inline else None,
-    )
+    if not (type(kind) is str and 0 < len(kind) < 64):
+        kind = text("kind", kind, LONGEST_KIND)
+    cdef TaskRecord record = unpack([id or "", kind])
+    if priority != 0:
+        record.priority = number("priority", priority, -LARGEST)
+    if reward != 1:
+        record.reward = number("reward", reward)
+    if affinity is not None:
+        record.affinity = text("affinity", affinity, LONGEST_ID)
+    if needs:
+        record.needs = amounts("needs", needs)
+    record.ready_at = now if delay is None else now + duration("delay", delay, number)
+    if deadline is not None:
+        record.deadline = number("deadline", deadline)
+    if timeout is not None:
+        record.timeout = duration("timeout", timeout)
+    if after:
+        record.after = dependencies(after)
     if group is not None:
         record.group = text("group", group, LONGEST_ID)
-    if not is_inline:
+    record.core, record.durable, record.attempts = bool(core), bool(durable), attempts
+    record.keep, record.submitted, record.submitter = keep, now, _identity.pid
+    if len(encoded) <= MOST_INLINE:
+        record.payload = encoded
+    else:
         record.blob = encoded
     return record
 

@@ -245,3 +245,15 @@ def test_a_streams_items_do_not_overrun_a_watch(board):
         board.set("news", 1)
         assert "news" in [change.key for change in changes.batch()]
         assert changes.overruns == 0
+
+
+def test_a_nearly_full_board_reuses_old_entries_before_those_that_a_watcher_needs(board_name):
+    with Blackboard(board_name, max_keys=8192) as board, board.watch("job.*") as watch:
+        for n in range(7000):
+            board.set(f"kept.{n}", n)
+        for n in range(5000):
+            board.set(f"job.{n}", n)
+            board.delete(f"job.{n}")
+            if n % 400 == 0:
+                watch.batch(0)
+        assert (watch.overruns, board.check()) == (0, [])

@@ -24,6 +24,14 @@ def test_patterns_agree_with_fnmatch(pattern, key):
     assert matches(f"{pattern}[", key) == fnmatchcase(key, f"{pattern}[")
 
 
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from([*PIECES, "shoal.", "a" * 7]), max_size=8), st.booleans())
+def test_a_pattern_that_begins_as_the_key_does_agrees_too(pieces, spelled):
+    start = "".join(pieces)
+    key = (start if spelled else start.replace("[ab]", "a").replace("*", "")) + "end"
+    assert matches(start + "*d", key) == fnmatchcase(key, start + "*d")
+
+
 def test_many_stars_do_not_backtrack_for_ever():
     assert not matches("*a" * 100 + "b", "a" * 120)
 

@@ -6,10 +6,11 @@ from collections import Counter
 
 import pytest
 
-from shoal import Blackboard, LeaseLost, TaskBus
+from shoal import Blackboard, LeaseLost, TaskBus, register_serializer
 from shoal.errors import BusFull
 from shoal.tasks._submission import TaskSubmitter
 from shoal.tasks._transitions import Transitions
+from shoal.tasks.atomic import submit_with
 
 STEPS = 400
 KINDS = ["a", "b", "c"]
@@ -57,7 +58,12 @@ class RandomUser:
             options["after"] = [choose(self.ids[-5:])]
         elif self.random.random() < 0.05:
             options["deadline"] = self.now + 3000
-        self.ids.append(bus.submit(choose(KINDS), self.value(), **options))
+        task = {"kind": choose(KINDS), "payload": self.value(), **options}
+        if "id" in task and self.random.random() < 0.5:
+            submit_with(bus, task, lambda tx: tx.set("shoal.mine", len(self.ids)))
+            self.ids.append(task["id"])
+        else:
+            self.ids.append(bus.submit(**task))
         return self.ids[-1]
 
     def claim(self, bus):
@@ -121,21 +127,29 @@ def test_both_paths_make_the_same_writes_and_give_the_same_answers(board_name, s
 
 
 @pytest.mark.parametrize("holder", ["dependent", "future"])
-def test_a_hold_taken_while_a_task_is_being_completed_is_not_missed(bus, holder):
-    class Interrupted(Blackboard):
-        def version(self, key):
-            version = super().version(key)
-            looks[key] += 1
-            if key == pins and looks[key] == 2:  # its last look before it commits
-                bus._store.results.await_("t") if holder == "future" else bus.submit("j", after="t")
-            return version
+@pytest.mark.parametrize("has_had_holds", [False, True])
+def test_a_hold_taken_while_a_task_is_being_completed_is_not_missed(bus, holder, has_had_holds):
+    class Interruption:
+        """It is encoded with the record, after the last look for holds and before the commit."""
 
-    looks, pins = Counter(), bus._keys.pins_ + "t"
-    with Interrupted(bus.board.name) as board:
-        worker = TaskBus(board)
-        worker.submit("k", id="t")
-        worker.claim("w", ["k"]).complete(1)
-    assert looks[pins] == 2 and bus.status("t").state == "done"
+    def hold_once(_):
+        if not holds:
+            holds.append("t")
+            if holder == "future":
+                bus._store.results.await_("t", "awaiter")
+            else:
+                bus.submit("j", after="t")
+        return 0
+
+    holds = []
+    register_serializer(Interruption, hold_once, int)
+    if has_had_holds:
+        bus.submit("j", after="another")
+    bus.submit("k", id="t")
+    lease = bus.claim("w", ["k"])
+    lease._record.cpu = Interruption()
+    lease.complete(1)
+    assert holds and bus.status("t").state == "done"
     assert bus.board.ttl(bus._keys.done("t")) is None
 
 

@@ -274,7 +274,7 @@ def test_a_parent_has_its_childs_result_exactly_as_the_child_gave_it(bus):
 def test_a_future_of_a_vanished_task_outlasts_an_error_of_the_board(bus, monkeypatch):
     faults = [ConnectionError("away")]
 
-    def stop_awaiting(task_id):
+    def stop_awaiting(task_id, awaiters):
         if faults:
             raise faults.pop()
 

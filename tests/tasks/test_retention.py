@@ -95,8 +95,61 @@ def test_small_unread_results_that_are_dropped_are_counted_exactly(open_either):
     bus = TaskBus(open_either(max_keys=128))
     ids = [finish(bus, n) for n in range(200)]
     assert bus.dropped() == 200 - len(bus.tasks()) > 0
-    with pytest.raises(UnknownTask, match=f"among the {bus.dropped()} that were dropped unread"):
+    for task_id in ids[: bus.dropped()]:
+        with pytest.raises(shoal.ResultDropped, match=f"{task_id} has ended, but its result was"):
+            bus.result(task_id)
+    with pytest.raises(UnknownTask, match="never submitted") as unknown:
+        bus.result("another")
+    assert not isinstance(unknown.value, shoal.ResultDropped)
+
+
+def test_only_the_latest_dropped_results_are_remembered_by_name(board_name):
+    with Blackboard(board_name, max_keys=128) as board:
+        bus = TaskBus(board)
+        ids = [finish(bus, n) for n in range(1500)]
+        assert len(board.keys(bus._keys.dropped + ".*")) == 2
+        for task_id in ids[bus.dropped() - 512 : bus.dropped()]:
+            with pytest.raises(shoal.ResultDropped):
+                bus.status(task_id)
+        with pytest.raises(UnknownTask, match=f"among the {bus.dropped():,} that were dropped"):
+            bus.result(ids[0])
+
+
+def test_a_result_that_is_awaited_after_it_ended_outlasts_newer_ones(board_name):
+    with Blackboard(board_name, max_keys=128) as board:
+        bus = TaskBus(board)
+        ids = [finish(bus, n) for n in range(20)]
+        bus.submit("later", after=ids)
+        for n in range(300):
+            finish(bus, n)
+        assert bus.dropped() and [bus.result(task_id) for task_id in ids] == list(range(20))
+
+
+def test_unread_results_give_up_their_keys_to_any_write_but_for_the_newest(open_either):
+    bus, other = TaskBus(open_either(max_keys=256)), open_either()
+    ids = [finish(bus, n) for n in range(190)]
+    assert bus.dropped() == 0
+    for n in range(128):
+        other.set(f"mine.{n}", n)
+    assert 0 < bus.dropped() == 190 - len(bus.tasks()) < 128
+    assert len(alerts(bus)) == 1
+    with pytest.raises(BoardFull):
+        for n in range(256):
+            other.set(f"mine.{n}", n)
+    assert [status.id for status in bus.tasks()] == ids[:-33:-1]
+    with pytest.raises(shoal.ResultDropped):
         bus.result(ids[0])
+
+
+def test_they_do_so_for_a_process_that_knows_nothing_of_tasks(board_name):
+    with Blackboard(board_name, max_keys=256) as board:
+        bus = TaskBus(board)
+        for n in range(190):
+            finish(bus, n)
+        code = f"import shoal; b = shoal.Blackboard({board_name!r})\n"
+        code += "for n in range(128): b.set(str(n), n)"
+        subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+        assert bus.dropped() == 190 - len(bus.tasks()) > 0 and board.check() == []
 
 
 def test_what_could_never_fit_costs_no_result(bus):

@@ -4,12 +4,15 @@
 once it has been read. A write that has no room, in whichever process, deletes the oldest of these
 lists with their keys and tries again. An owner takes its keys back by overwriting the list with
 None. `shoal.spare` is written with each list, so that they need not be searched for every time.
+
+A write that finds no key free, and no spare one, has one more resort: see `make_way`.
 """
 
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -31,13 +34,30 @@ class _Listing:
 
 
 _listings: "WeakKeyDictionary[Board, _Listing]" = WeakKeyDictionary()
-_freeing: set[int] = set()  # the threads that are in `free_spare`
+_freeing: set[int] = set()  # the threads that are making way
 
 
 def offer(tx: "Transaction", list_key: str, keys: Sequence[str], ttl: float | None) -> None:
     """Let `keys` be deleted when room is needed. `list_key` begins with SPARE_."""
     tx.set(list_key, keys, ttl)
     tx.set(CHANGED, None)
+
+
+def make_way(board: "Board", for_a_key: bool) -> bool:
+    """Free some room for a write that found none. False if nothing gives way.
+
+    Unread results may take nearly all of a board's keys, so they too give way for a key. The task
+    bus, which stands on the board, is loaded only then.
+    """
+    if free_spare(board):
+        return True
+    if not for_a_key or (thread := threading.get_ident()) in _freeing:
+        return False
+    _freeing.add(thread)
+    try:
+        return bool(import_module("shoal.tasks.key_shortage").give_up_keys(board))
+    finally:
+        _freeing.remove(thread)
 
 
 def free_spare(board: "Board") -> bool:

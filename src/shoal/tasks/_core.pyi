@@ -2,11 +2,14 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any
 
+from shoal.board import Board, Transaction
 from shoal.tasks._fleet_interface import Scheduler
 from shoal.tasks._lease import Lease
 from shoal.tasks._transitions import Transitions
 from shoal.tasks._view import TaskView
+from shoal.tasks.keys import Keys
 from shoal.tasks.store import Store
+from shoal.tasks.task import Task
 from shoal.tasks.worker_info import WorkerInfo
 
 AGEING_SECONDS: float
@@ -102,9 +105,32 @@ class ReadyQueue:
     def remove(self, record: TaskRecord) -> None: ...
     def heads(self, kinds: Collection[str] | None = None) -> list[TaskRecord]: ...
 
+class WriteMeter:
+    def __init__(self, task_share: float) -> None: ...
+    def count(self, tasks: float, more: float = ...) -> bool: ...
+    def look_after(self, more: float) -> None: ...
+
+def unchanged_among(
+    board: Board, prefix: str, versions: list[tuple[str, int]]
+) -> dict[str, int]: ...
+def delete_unchanged(tx: Transaction, prefix: str, versions: dict[str, int]) -> None: ...
+def fingerprints(names: list[str]) -> bytes: ...
+
+class LeaseFields:
+    task: Task
+    _transitions: Transitions
+    _record: TaskRecord
+    _seconds: float
+    _limit: float  # the monotonic time of the task's timeout or deadline
+    _on_ran: Callable[[], None] | None  # called after `complete` or `fail`
+    def __init__(
+        self, transitions: Transitions, record: TaskRecord, task: Task, seconds: float, limit: float
+    ) -> None: ...
+
 class FastSubmit:
     def __init__(self, store: Store) -> None: ...
     def submit(self, record: TaskRecord, ended: int, max_tasks: int) -> bool: ...
+    def open(self, tx: Transaction, record: TaskRecord, ended: int, max_tasks: int) -> bool: ...
 
 class FastClaim:
     def __init__(
@@ -119,6 +145,10 @@ class FastClaim:
 
 class FastComplete:
     def __init__(
-        self, store: Store, close: Callable[..., None], observe: Callable[[TaskRecord, str], None]
+        self,
+        store: Store,
+        close: Callable[..., None],
+        observe: Callable[[TaskRecord, str], None],
+        is_held: Callable[[Transaction, Keys, str], bool],
     ) -> None: ...
     def complete(self, record: TaskRecord, result: bytes) -> bool: ...

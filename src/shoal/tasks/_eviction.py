@@ -2,7 +2,7 @@
 
 Results that have been read go first, as the board's spare keys. Then the oldest unread ones are
 dropped, which is counted and alerted. Those that are held never go. A large result leaves its
-record behind, so that whoever asks for it can be told what happened.
+record behind, for as long as there is room for that.
 """
 
 import threading
@@ -17,7 +17,9 @@ from shoal.board import Board, Transaction
 from shoal.board.spare import free_spare
 from shoal.errors import BoardFull
 from shoal.tasks._alerts import alert_hourly
-from shoal.tasks._retention import finished, is_held
+from shoal.tasks._core import WriteMeter, delete_unchanged, unchanged_among
+from shoal.tasks._dropped import DroppedResults
+from shoal.tasks._retention import finished, held_names, is_held
 from shoal.tasks.keys import Keys, slug
 from shoal.tasks.record import TaskRecord
 
@@ -29,6 +31,7 @@ RESULTS_SHARE = 1 / 8  # payloads leave this much, up to HEADROOM_BYTES, so that
 RESERVE_KEYS, RESERVE_KEY_BYTES = 12, 8 << 10
 TASK_BYTES = 512
 BATCH = 256
+FEWEST_FOR_OTHERS = 16  # so that the alert has keys too
 
 T = TypeVar("T")
 
@@ -84,18 +87,14 @@ class Evictor:
         self.reserve = Reserve(board, keys, self._max_keys, self.size)
         self._keys_headroom = min(HEADROOM_KEYS, int(self._max_keys * HEADROOM_KEYS_SHARE))
         self._bytes_headroom = min(HEADROOM_BYTES, int(self.size * HEADROOM_BYTES_SHARE))
-        self._task_share: float = max(1 / self._max_keys, TASK_BYTES / self.size)
-        self._written = self._look_at = 0.0  # as fractions of the board
+        self.dropped = DroppedResults(board, keys, self._max_keys)
+        self.meter = WriteMeter(max(1 / self._max_keys, TASK_BYTES / self.size))
         self._oldest: list[_Candidate] = []  # the oldest is last
         self._oldest_bytes = 0
         self._lock = threading.RLock()
         # The slugs of small tasks that were done here, oldest first. Evicting them takes no scan.
-        self.completed_here: deque[str] = deque(maxlen=self._max_keys)
-
-    def count_small_task(self) -> bool:
-        """Count a small task. True if it is time to look at the board, through `make_room`."""
-        self._written += self._task_share
-        return self._written >= self._look_at
+        # Each has the version of its done key, if the compiled step stored it unheld, or else 0.
+        self.completed_here: deque[tuple[str, int]] = deque(maxlen=self._max_keys)
 
     def has_room(self, tasks: int, size: int) -> bool:
         return max(self._shortage(tasks, size)) <= 0
@@ -105,8 +104,7 @@ class Evictor:
 
         If dropping every unread result would not be enough, it drops none and raises BoardFull.
         """
-        self._written += tasks * self._task_share + size / self.size
-        if self._written < self._look_at:
+        if not self.meter.count(tasks, size / self.size):
             return
         with self._lock:
             if new:
@@ -124,17 +122,33 @@ class Evictor:
                     if new:
                         raise self._refusal(keys, memory, size, new)
                     break
-            self._look_at = self._written + LOOK_EVERY
+            self.meter.look_after(LOOK_EVERY)
 
     def evict_some(self) -> bool:
         """Drop an unread result or a few, when a write found no room. False if there are none."""
         with self._lock:
             return self._drop(1, 16 * TASK_BYTES)
 
+    def list_oldest(self, most: int) -> None:
+        """Choose the results that `drop_listed` may drop."""
+        with self._lock:
+            self._scan()
+            self._oldest = self._oldest[-most:]
+
+    def drop_listed(self) -> bool:
+        """Drop a few of them, for the sake of their keys. False if none is left."""
+        done_, count = self._keys.done_, max(self._max_keys * LOOK_EVERY, FEWEST_FOR_OTHERS)
+        with self._lock:
+            while names := self._pop_oldest(int(count), 0):
+                if found := self._board.get_many([done_ + name for name in names]):
+                    self._evict([(key.removeprefix(done_), 0) for key in found])
+                    return True
+        return False
+
     def awaited_would_free(self, size: int, own: Collection[str]) -> bool:
         """Whether `size` bytes would fit once the held results had gone, but for those in `own`."""
         keys = self._keys
-        held = self._held_names() - set(map(slug, own))
+        held = held_names(self._board, keys) - set(map(slug, own))
         done = self._board.get_many([keys.done_ + name for name in held])
         names = [key.removeprefix(keys.done_) for key in done]
         sizes = self._sizes([p + name for name in names for p in (keys.done_, keys.blob_)])
@@ -171,28 +185,47 @@ class Evictor:
 
     def _drop(self, keys: int, memory: int) -> bool:
         """Drop the oldest unread results, up to that many keys and bytes or one batch."""
-        names: list[str] = []
         if memory <= 0 and (old := len(self.completed_here) - self._max_keys // 2) > 0:
-            names = [self.completed_here.popleft() for _ in range(min(keys, old, BATCH))]
-        else:
-            if not self._oldest:
-                self._scan()
-            while self._oldest and len(names) < BATCH and (len(names) < keys or memory > 0):
-                candidate = self._oldest.pop()
-                names.append(candidate.name)
-                self._oldest_bytes -= candidate.size
-                memory -= candidate.size
-        if not names:
-            return False
-        forget = partial(self._board.transact, partial(self._forget, names))
-        if total := self.reserve.spend(forget):
+            self._evict([self.completed_here.popleft() for _ in range(min(keys, old, BATCH))])
+            return True
+        if not self._oldest:
+            self._scan()
+        if names := self._pop_oldest(keys, memory):
+            self._evict([(name, 0) for name in names])
+        return bool(names)
+
+    def _pop_oldest(self, keys: int, memory: int) -> list[str]:
+        names: list[str] = []
+        while self._oldest and len(names) < BATCH and (len(names) < keys or memory > 0):
+            candidate = self._oldest.pop()
+            names.append(candidate.name)
+            self._oldest_bytes -= candidate.size
+            memory -= candidate.size
+        return names
+
+    def _evict(self, tasks: list[tuple[str, int]]) -> None:
+        """Delete tasks, given as in `completed_here`, and record those that were unread."""
+        done_ = self._keys.done_
+
+        def evict(count_only: bool, tx: Transaction) -> int:
+            unchanged = unchanged_among(self._board, done_, tasks)  # which need not be decoded
+            others = [name for name, _ in tasks if name not in unchanged]
+            unread = [*unchanged, *self._delete(others, tx)]
+            total = self.dropped.add(tx, unread, count_only) if unread else 0
+            delete_unchanged(tx, done_, unchanged)
+            return total
+
+        try:
+            total = self.reserve.spend(partial(self._board.transact, partial(evict, False)))
+        except BoardFull:
+            total = self.reserve.spend(partial(self._board.transact, partial(evict, True)))
+        if total:
             with suppress(BoardFull):
                 alert_hourly(self._board, self._keys, "dropped", _dropped_alert(self._board, total))
-        return True
 
     def _scan(self) -> None:
         """List the finished tasks that nothing holds. One scan serves many evictions."""
-        keys, held = self._keys, self._held_names()
+        keys, held = self._keys, held_names(self._board, self._keys)
         free = {name: t for t in finished(self._board, keys) if (name := slug(t.id)) not in held}
         sizes = self._sizes([keys.blob_ + name for name, t in free.items() if t.spilled])
         found = []
@@ -203,17 +236,13 @@ class Evictor:
         self._oldest = sorted(found, reverse=True)
         self._oldest_bytes = sum(candidate.size for candidate in found)
 
-    def _held_names(self) -> set[str]:
-        prefixes = self._keys.pins_, self._keys.awaited_
-        return {key.removeprefix(p) for p in prefixes for key in self._board.keys(p + "*")}
-
     def _sizes(self, keys: list[str]) -> dict[str, int]:
         figures = self._board.stats(keys=keys)["keys"] if keys else {}
         return {key: each["size"] for key, each in figures.items()}
 
-    def _forget(self, names: list[str], tx: Transaction) -> int:
-        """Returns how many unread results were ever dropped, or 0 if none of these was one."""
-        keys, now, unread = self._keys, time.time(), 0
+    def _delete(self, names: list[str], tx: Transaction) -> list[str]:
+        """Returns the names of those that were unread results."""
+        keys, now, unread = self._keys, time.time(), []
         for key, values in tx.get_many([keys.done_ + name for name in names]).items():
             record, name = TaskRecord(*values), key.removeprefix(keys.done_)
             if record.held and is_held(tx, keys, name):
@@ -228,11 +257,8 @@ class Evictor:
             if record.held and keys.read_ + name in tx:
                 tx.delete(keys.read_ + name)
             elif is_result and record.expires > now:
-                unread += 1
-        if not unread:
-            return 0
-        tx.set(keys.dropped, total := tx.get(keys.dropped, 0) + unread)
-        return int(total)
+                unread.append(name)
+        return unread
 
 
 def _dropped_alert(board: Board, total: int) -> str:

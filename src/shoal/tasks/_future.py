@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from shoal.board import Watch
 from shoal.errors import BoardClosed
+from shoal.tasks import _identity
 from shoal.tasks._gather import ResultOfTask
 from shoal.tasks.keys import slug
 from shoal.tasks.record import TaskRecord, result_of
@@ -37,6 +38,7 @@ class TaskFuture(Future[T], ResultOfTask):
         self.id = task_id
         self._bus = bus
         self._convert = convert
+        self._awaiter = ""  # in whose name it holds its task
 
     def __repr__(self) -> str:
         return f"<TaskFuture of task {self.id}, {'ended' if self.done() else 'unfinished'}>"
@@ -114,7 +116,8 @@ class FutureCollector:
     def _reset(self) -> None:
         self._pending: dict[str, list[TaskFuture[Any]]] = {}  # by the task's done key
         self._lock = threading.Lock()
-        self._following = False
+        self._awaiter: str | None = None  # a new one each time that the thread starts
+        self._on_their_way = 0  # futures that may hold their tasks, and are not yet pending
 
     def future(
         self,
@@ -125,27 +128,35 @@ class FutureCollector:
         """The task is held before `submit` is called, so however soon it ends its result stays."""
         bus = self._bus
         key, future = bus._keys.done(task_id), TaskFuture(bus, task_id, convert)
-        self._results.await_(task_id)
-        try:
-            submit()
-        except BaseException:
-            if key not in self._pending:
-                with suppress(*TRANSIENT_ERRORS):
-                    self._results.stop_awaiting(task_id)
-            raise
         with self._lock:
-            if not self._following:
-                watch = bus.board.watch(bus._keys.done_ + "*", latest=True)
-                name = f"shoal: futures of {bus.name}"
-                threading.Thread(target=self._follow, args=(watch,), name=name, daemon=True).start()
-                self._following = True
-            self._pending.setdefault(key, []).append(future)
+            future._awaiter = self._awaiter = self._awaiter or self._start_following()
+            self._on_their_way += 1
+        try:
+            self._results.await_(task_id, future._awaiter)
+            try:
+                submit()
+            except BaseException:
+                with suppress(*TRANSIENT_ERRORS):
+                    self._results.stop_awaiting(task_id, [future._awaiter])
+                raise
+            with self._lock:
+                self._pending.setdefault(key, []).append(future)
+        finally:
+            with self._lock:
+                self._on_their_way -= 1
         with suppress(*TRANSIENT_ERRORS):  # the next review tries again
             if key in bus.board:
                 self._collect(key)
         return future
 
-    def _follow(self, watch: Watch) -> None:
+    def _start_following(self) -> str:
+        bus, awaiter = self._bus, next(_identity.task_ids)
+        watch = bus.board.watch(bus._keys.done_ + "*", latest=True)
+        name = f"shoal: futures of {bus.name}"
+        threading.Thread(target=self._follow, args=(watch, awaiter), name=name, daemon=True).start()
+        return awaiter
+
+    def _follow(self, watch: Watch, awaiter: str) -> None:
         busy_at = reviewed_at = time.monotonic()
         with watch:
             while True:
@@ -161,11 +172,13 @@ class FutureCollector:
                     self._errors.cannot("collect the results of futures", error)
                     time.sleep(RETRY_SECONDS)
                 with self._lock:
-                    if self._pending:
+                    if self._pending or self._on_their_way:
                         busy_at = time.monotonic()
                     elif time.monotonic() >= busy_at + IDLE_SECONDS:
-                        self._following = False
-                        return
+                        self._awaiter = None
+                        break
+        with suppress(*TRANSIENT_ERRORS):
+            self._results.retire(awaiter)
 
     def _review(self) -> None:
         """Settle what has lapsed, and find the tasks that have gone without the watch telling."""
@@ -182,7 +195,7 @@ class FutureCollector:
             if not (waiting := self._pending.get(key)):
                 continue
             task_id = waiting[0].id
-            self._results.stop_awaiting(task_id)
+            self._results.stop_awaiting(task_id, [future._awaiter for future in waiting])
             error = bus._store.unknown(task_id)
             for future in self._take(key):  # last, since the steps above may raise
                 if not future.done():
@@ -194,7 +207,7 @@ class FutureCollector:
         record = self._results.find(waiting[0].id)
         if record and (futures := self._take(key)):
             try:
-                self._results.mark_read(record, awaited=True)
+                self._results.mark_read(record, [future._awaiter for future in futures])
             finally:
                 for future in futures:
                     future._set_outcome(record)
@@ -205,7 +218,7 @@ class FutureCollector:
 
     def _fail_all(self, error: Exception) -> None:
         with self._lock:
-            pending, self._pending, self._following = self._pending, {}, False
+            pending, self._pending, self._awaiter = self._pending, {}, None
         for futures in pending.values():
             for future in futures:
                 if not future.done():

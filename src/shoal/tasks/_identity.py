@@ -11,7 +11,7 @@ task_ids: Iterator[str]
 def _renew() -> None:
     global pid, task_ids
     pid = os.getpid()
-    task_ids = map(f"{os.urandom(7).hex()}-{{}}".format, count(1))
+    task_ids = map(f"{os.urandom(7).hex()}-".__add__, map(repr, count(1)))
 
 
 _renew()

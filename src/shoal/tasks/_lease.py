@@ -1,32 +1,20 @@
 """The right to run one task, for a while."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from shoal.board import encode
+from shoal.tasks._core import LeaseFields
 from shoal.tasks._failure import Failure
 from shoal.tasks._gather import futures_in
-from shoal.tasks._transitions import Transitions, backoff, lease_lost
+from shoal.tasks._transitions import backoff, lease_lost
 from shoal.tasks._validation import duration, number
-from shoal.tasks.record import TaskRecord
-from shoal.tasks.task import Task
 
 
-class Lease:
+class Lease(LeaseFields):
     """Every method raises `LeaseLost` once the lease has lapsed or been revoked."""
 
-    __slots__ = ("_limit", "_on_ran", "_record", "_seconds", "_transitions", "task")
-
-    def __init__(
-        self, transitions: Transitions, record: TaskRecord, task: Task, seconds: float, limit: float
-    ) -> None:
-        self._transitions = transitions
-        self._on_ran: Callable[[], None] | None = None  # called after `complete` or `fail`
-        self._record = record
-        self.task = task
-        self._seconds = seconds
-        self._limit = limit  # the monotonic time of the task's timeout or deadline
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<Lease on task {self.task.id}, attempt {self.task.attempt}>"

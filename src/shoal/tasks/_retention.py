@@ -1,8 +1,9 @@
 """How long a finished task stays: for `keep` seconds, and for as long as it is held.
 
-It is held while an unfinished task depends on (pins) it, or a future awaits it. A held task has
-no TTL, and is never evicted. One that has been read and is not held is spare: any write that
-needs its room may delete it.
+It is held while an unfinished task depends on (pins) it, or a future awaits it. Each future has a
+hold of its own, which counts only while its awaiter's ephemeral key is there. A held task has no
+TTL, and is never evicted. One that has been read and is not held is spare: any write that needs its
+room may delete it.
 
 Changing a blob's TTL copies the blob, which needs room. So the transaction that ends a task never
 does it: `retime` follows, one blob at a time. Where that fails or is cut short, the task
@@ -11,7 +12,7 @@ stays without a TTL until the evictor wants its room.
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -38,7 +39,36 @@ def finished(board: Board, keys: Keys) -> Iterator[TaskRecord]:
 
 
 def is_held(tx: Transaction, keys: Keys, name: str) -> bool:
-    return bool(tx.get_many((keys.pins_ + name, keys.awaited_ + name)))
+    """It also clears away the holds of futures whose processes have all died."""
+    found = tx.get_many((keys.pins_ + name, keys.awaited_ + name))
+    if not found or keys.pins_ + name in found:
+        return bool(found)
+    if tx.get_many([keys.awaiter_ + each for each in set(found[keys.awaited_ + name])]):
+        return True
+    tx.delete(keys.awaited_ + name)
+    return False
+
+
+def held_names(board: Board, keys: Keys) -> set[str]:
+    """The slugs of all the tasks that are held."""
+    held = {key.removeprefix(keys.pins_) for key in board.keys(keys.pins_ + "*")}
+    awaited = board.get_many(board.keys(keys.awaited_ + "*"))
+    living = board.get_many({keys.awaiter_ + each for row in awaited.values() for each in row})
+    for key, awaiters in awaited.items():
+        name = key.removeprefix(keys.awaited_)
+        if any(keys.awaiter_ + each in living for each in awaiters):
+            held.add(name)
+        else:
+            with suppress(BoardFull):
+                board.transact(partial(is_held, keys=keys, name=name))
+    return held
+
+
+def _let_go(tx: Transaction, key: str, awaiters: Sequence[str]) -> None:
+    if left := Counter(tx.get(key, ())) - Counter(awaiters):
+        tx.set(key, list(left.elements()))
+    else:
+        tx.delete(key)
 
 
 def retain(
@@ -120,15 +150,18 @@ class FinishedTasks:
         record.blob = found.get(blob_key)
         return record
 
-    def mark_read(self, record: TaskRecord, awaited: bool = False) -> None:
-        """With `awaited`, it was a future that read it, and no longer holds it."""
+    def mark_read(self, record: TaskRecord, awaiters: Sequence[str] = ()) -> None:
+        """`awaiters` are those of the futures that read it, and no longer hold it."""
         keys, name = self._keys, slug(record.id)
+        wanted = [p + name for p in (keys.done_, keys.read_, keys.pins_)]
+        if awaiters:
+            wanted.append(keys.awaited_ + name)
 
         def mark(tx: Transaction) -> bool:
             """Returns whether its blob has yet to be retimed."""
-            found = tx.get_many((keys.done_ + name, keys.read_ + name, keys.pins_ + name))
-            if awaited:
-                tx.delete(keys.awaited_ + name)
+            found = tx.get_many(wanted)
+            if awaiters:
+                _let_go(tx, keys.awaited_ + name, awaiters)
             if keys.done_ + name not in found:
                 return False
             stored, now = TaskRecord(*found[keys.done_ + name]), time.time()
@@ -146,23 +179,33 @@ class FinishedTasks:
             if self._store.evictor.reserve.spend(partial(self._board.transact, mark)):
                 self.retime([record.id])
         except BoardFull:
-            if awaited:
-                self._board.delete(keys.awaited_ + name)
+            if awaiters:
+                self.stop_awaiting(record.id, awaiters)
 
-    def await_(self, task_id: str) -> None:
-        """Hold a task for a future of this process, until `mark_read`. It need not exist yet."""
+    def await_(self, task_id: str, awaiter: str) -> None:
+        """Hold a task for one future, until `mark_read` or `retire`. It need not exist yet."""
         keys, name = self._keys, slug(task_id)
+        awaited_key, awaiter_key = keys.awaited_ + name, keys.awaiter_ + awaiter
 
         def hold(tx: Transaction) -> None:
-            tx.set(keys.awaited_ + name, None, ephemeral=True)
+            found = tx.get_many((awaited_key, awaiter_key, keys.done_ + name))
+            if awaiter_key not in found:
+                tx.set(awaiter_key, None, ephemeral=True)
+            tx.set(awaited_key, [*found.get(awaited_key, ()), awaiter])
             tx.set(keys.holds, None)
             _hold(tx, keys, [name], time.time())
 
         self._store.transact(hold)
 
-    def stop_awaiting(self, task_id: str) -> None:
-        self._board.delete(self._keys.awaited_ + slug(task_id))
+    def stop_awaiting(self, task_id: str, awaiters: Sequence[str]) -> None:
+        key = self._keys.awaited_ + slug(task_id)
+        with suppress(BoardFull):
+            self._board.transact(partial(_let_go, key=key, awaiters=awaiters))
         self.retime([task_id])
+
+    def retire(self, awaiter: str) -> None:
+        """End an awaiter, and with it any hold that it has failed to let go."""
+        self._board.delete(self._keys.awaiter_ + awaiter)
 
     def hold_blobs(self, task_ids: Iterable[str]) -> list[str]:
         """Before many tasks are pinned at once, take the TTLs off their blobs one at a time."""

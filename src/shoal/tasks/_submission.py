@@ -28,6 +28,7 @@ class TaskSubmitter:
     def __init__(self, store: Store, max_tasks: int) -> None:
         self._store = store
         self._keys = store.keys
+        self._meter = store.evictor.meter
         self._max_tasks = max_tasks
         self._cycles = CycleFinder(store.keys)
         self._fast = FastSubmit(store) if store.is_compiled else None
@@ -37,7 +38,7 @@ class TaskSubmitter:
 
     def submit_one(self, record: TaskRecord) -> None:
         """`submit`, by a shorter way for a small task with no dependencies and no journal."""
-        if record.after or record.blob or self._store.evictor.count_small_task():
+        if record.after or record.blob or self._meter.count(1):
             self.submit([record])
         elif not (self._fast and self._fast.submit(record, self._ended, self._max_tasks)):
             self._submit_small(record)
@@ -102,6 +103,11 @@ class TaskSubmitter:
         if self._group is None or not (record.durable and self._store.head()[1]):
             return False
         return self._group.submit(record, self._max_tasks)
+
+    def open_one(self, tx: Transaction, record: TaskRecord) -> None:
+        """`open_new`, for one task that has an id and is not durable."""
+        if not (self._fast and self._fast.open(tx, record, self._ended, self._max_tasks)):
+            self.open_new(tx, [record], self._max_tasks)
 
     def open_new(
         self, tx: Transaction, records: list[TaskRecord], max_tasks: int

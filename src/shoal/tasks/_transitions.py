@@ -59,7 +59,9 @@ class Transitions:
         self._store = store
         self._keys = store.keys
         self._observe = observe
-        self._fast = FastComplete(store, self._close, observe) if store.is_compiled else None
+        self._fast = None
+        if store.is_compiled:
+            self._fast = FastComplete(store, self._close, observe, is_held)
 
     def start(
         self, record: TaskRecord, worker: WorkerInfo, seconds: float, now: float, reserve: Reserve
@@ -125,7 +127,7 @@ class Transitions:
             tx.delete(lease_key)
             if record.payload is None:
                 tx.delete(keys.blob_ + name)
-            held = pins_key in found or awaited_key in found
+            held = pins_key in found or (awaited_key in found and is_held(tx, keys, name))
             self._close(tx, record, name, held, shard_key, found.get(shard_key, 0))
             tx.set(keys.attempts, attempt_of(record, "done", record.started, record.ended, None))
             return (record,)
@@ -324,7 +326,7 @@ class Transitions:
         record.state, record.ended = "done", time.time()
         record.error = record.exception = record.traceback = None
         try:
-            if evictor.count_small_task() or record.blob:
+            if evictor.meter.count(1) or record.blob:
                 evictor.make_room(0, len(record.blob or b""), new=False)
             if not (
                 store.commit(finish, ending=True)
@@ -340,7 +342,7 @@ class Transitions:
                 ) from error
             raise
         if not record.blob and not record.disposable:
-            evictor.completed_here.append(record.name)
+            evictor.completed_here.append((record.name, 0))
         self._follow_up(record, "done")
 
     def _gather(self, record: TaskRecord) -> None:

@@ -20,7 +20,7 @@ def submit_with(
 
     def commit(tx: Transaction) -> None:
         write(tx)
-        bus._submitter.open_new(tx, [record], bus.max_tasks)
+        bus._submitter.open_one(tx, record)
 
     bus._store.evictor.make_room(1, len(record.blob or b""), new=True)
     bus._store.transact(commit)

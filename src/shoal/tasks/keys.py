@@ -6,9 +6,10 @@
     lease.ID      [token, until] while it runs: ephemeral, with a TTL
     done.ID       the TaskRecord of a finished task: with a TTL, unless it is held
     pins.ID       how many unfinished tasks depend on it
-    awaited.ID    there while a future waits for it: ephemeral
-    holds         written with each new pin or awaited key
-    dropped       how many results were dropped unread, for lack of room
+    awaited.ID    the awaiter of each future that waits for it
+    awaiter.TOKEN there while one handle has futures: ephemeral, so that they end with its process
+    holds         written with each new pin or future, and absent if there has never been one
+    dropped       how many results were dropped unread, for lack of room; dropped.N says which
     reserve.N     room that is kept back, so that a task can end on a full board
     blob.ID       a payload or result too large for the TaskRecord
     bell          written whenever there may be new work, to wake those who wait
@@ -83,6 +84,7 @@ class Keys:
         self.done_ = root + "done."
         self.pins_ = root + "pins."
         self.awaited_ = root + "awaited."
+        self.awaiter_ = root + "awaiter."
         self.read_ = f"{SPARE_}tasks.{bus}."
         self.reserve_ = root + "reserve."
         self.blob_ = root + "blob."

@@ -54,8 +54,8 @@ class TransientErrorLog:
 
 
 def has_compiled_path(board: Board) -> bool:
-    """Whether to try the steps of cext/tasks first. On Redis, round trips are what costs."""
-    return isinstance(board, Blackboard)
+    """Whether to try the steps of cext/tasks first, which would bypass a subclass's methods."""
+    return type(board) is Blackboard
 
 
 def check_fence(tx: Transaction, fence: Fence) -> None:
@@ -95,7 +95,7 @@ class Store:
         self._journal: Journal | None = None
         self._prune_at = 0.0
         if (found := self.head()[0]) == 1:
-            board.transact(lambda tx: tx.set(self.keys.head, [FORMAT, *tx.get(self.keys.head)[1:]]))
+            board.transact(self._upgrade)
         elif found != FORMAT:
             raise ShoalError(
                 f'the bus "{name}" on board "{board.name}" has format {found}, and this Shoal '
@@ -120,7 +120,7 @@ class Store:
         return None if path is None else Path(path)
 
     def unknown(self, task_id: str) -> UnknownTask:
-        return UnknownTask(task_id, self.board.get(self.keys.dropped, 0))
+        return self.evictor.dropped.error_for(task_id)
 
     def transact(self, function: Callable[[Transaction], T]) -> T:
         """`board.transact`, dropping unread results for as long as that may make room."""
@@ -194,6 +194,10 @@ class Store:
             with suppress(BoardFull, TimeoutError):
                 self.board.set(self.keys.damaged, str(error))  # for a daemon, which replaces it
             raise
+
+    def _upgrade(self, tx: Transaction) -> None:
+        tx.set(self.keys.head, [FORMAT, *tx.get(self.keys.head)[1:]])
+        tx.set(self.keys.holds, None)  # it may have pins
 
     def _transact_exclusively(self, function: Callable[[Transaction], T]) -> T:
         with self.board.write_lock(self.keys.head):

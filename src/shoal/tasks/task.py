@@ -134,11 +134,11 @@ class UnknownTask(ShoalError, KeyError):
 
 
 class ResultDropped(UnknownTask):
-    """The task was done, but its result was dropped unread."""
+    """The task ended, but its result was dropped unread."""
 
     def __str__(self) -> str:
         return (
-            f"task {self.task_id} was done, but its result was dropped unread because the board "
+            f"task {self.task_id} has ended, but its result was dropped unread because the board "
             "had no room: read results sooner, await them with futures, or use a larger board"
         )
 

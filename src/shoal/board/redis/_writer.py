@@ -28,7 +28,7 @@ from shoal.board.redis._transaction import (
     Write,
     Writes,
 )
-from shoal.board.spare import free_spare
+from shoal.board.spare import make_way
 from shoal.errors import BoardClosed, BoardFull, ContractError, Deadlock, ShoalError
 
 
@@ -110,7 +110,7 @@ class Writer:
                 break
             if reply[0] == b"terms":
                 self.contracts()
-            elif not (reply[0] in (b"memory", b"full") and self._free_spare()):
+            elif not (reply[0] in (b"memory", b"full") and self._make_way(reply[0] == b"full")):
                 deadline = deadline or time.monotonic() + self._timeout
                 self._overcome(reply, deadline)
         _, time_us, commit, *versions = reply
@@ -156,8 +156,8 @@ class Writer:
             if self._link.call("declare", *request)[0] == b"ok" and exclusive:
                 self.session.keep()
 
-    def _free_spare(self) -> bool:
-        return (board := self._board()) is not None and free_spare(board)
+    def _make_way(self, for_a_key: bool) -> bool:
+        return (board := self._board()) is not None and make_way(board, for_a_key)
 
     def _row(
         self, key: str, write: Write | None, contracts: list[Contract], bulk: list[bytes]
