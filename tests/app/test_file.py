@@ -12,7 +12,7 @@ from shoald.config import ConfigError, _probe, load
 from shoald.config._digests import Digests
 from shoald.config.app_source import AppSource
 from shoald.process import keys
-from tests.daemon.harness import AppDaemon, shoal
+from tests.daemon.harness import AppDaemon, environment, shoal
 from tests.support import eventually
 
 GARDEN = """\
@@ -157,6 +157,53 @@ def test_a_script_that_declares_more_than_its_import_is_refused(garden):
     garden.write_text(GARDEN.replace("app.run()", extra))
     ran = subprocess.run([sys.executable, garden], capture_output=True, text=True, timeout=60)
     assert ran.returncode == 2 and "rule: differs when the daemon imports" in ran.stderr
+
+
+HOSTING = """
+import asyncio, os, sys
+from shoald import App
+
+app = App(os.environ["NAME"], state_dir="state")
+
+@app.action
+def double(decision):
+    app.board.set("doubled", 2 * int(decision["message"]))
+
+app.rule("asked", on="each", when="n > 0", action=double, message="{n}")
+
+async def main():
+    try:
+        app.run()
+    except Exception as error:
+        print(error)
+    async with app.running():
+        app.board.set("n", 21)
+        await asyncio.to_thread(app.board.wait, "doubled", after=0)
+    print(app.board.get("doubled"), "shoal.daemon" in app.board)
+    with app.running():
+        print("shoal.daemon" in app.board, flush=True)
+        os.kill(os.getpid(), 9)
+
+if __name__ == "__main__":
+    asyncio.run(main())
+"""
+
+
+def test_a_program_can_run_the_daemon_beside_it_and_leaves_none_behind(tmp_path, board):
+    (tmp_path / "host.py").write_text(HOSTING)
+    command, env = [sys.executable, tmp_path / "host.py"], environment({"NAME": board.name})
+    refusal, *lines = subprocess.run(command, env=env, stdout=subprocess.PIPE).stdout.splitlines()
+    assert b"use app.running()" in refusal
+    assert lines == [b"42 False", b"True"]
+    eventually(lambda: keys.DAEMON not in board)
+
+
+def test_a_daemon_that_cannot_start_beside_a_program_raises(tmp_path, board_name):
+    (tmp_path / "state").touch()
+    (tmp_path / "host.py").write_text(HOSTING)
+    command, env = [sys.executable, tmp_path / "host.py"], environment({"NAME": board_name})
+    ran = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert "ShoalError: the daemon ended with status 2 as it started" in ran.stderr
 
 
 def test_a_test_can_import_a_file_that_ends_in_run(garden):

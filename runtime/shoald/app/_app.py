@@ -3,6 +3,8 @@
 import inspect
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime
 from functools import cached_property
@@ -34,6 +36,7 @@ from shoald.process.terminal import printable
 
 if TYPE_CHECKING:
     from shoal.board import Board
+    from shoald.app._running import RunningDaemon
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
@@ -54,7 +57,7 @@ class App(Declarer):
     """
 
     def __init__(self, name: str, **fields: Any) -> None:
-        file = calling_file()
+        self._file = file = calling_file()
         self._declaration = Declaration(file.parent if file else Path.cwd())
         self._declaration.origins[""] = calling_line()
         self._writer = DocumentWriter(self._declaration, file.stem if file else "app")
@@ -269,11 +272,11 @@ class App(Declarer):
             raise RunCalled
         if is_being_imported():
             return
+        if _has_other_work():
+            why = "app.run() replaces the process: in a thread or a coroutine, use app.running()"
+            raise mistake("", why)
         try:
-            self.check()
-            if (file := calling_file()) is None:
-                raise mistake("", "app.run() must be in a file, which each process can import")
-            self._compare(config.load(file).app)
+            file = self._runnable(calling_file())
         except ShoalError as error:
             print(f"shoal: {printable(str(error))}", file=sys.stderr)
             sys.exit(2)
@@ -282,8 +285,24 @@ class App(Declarer):
         sys.stderr.flush()
         os.execl(sys.executable, sys.executable, "-P", "-m", "shoald", "run", file, *options)
 
-    def _compare(self, imported: Declaration) -> None:
+    def running(self) -> "RunningDaemon":
+        """Run the daemon beside this program, for the length of a `with` or `async with` block.
+
+        It is `shoal run` on the file that made the app, so that file must do this under
+        `if __name__ == "__main__"`, or leave it to another. It dies if this program does.
+        """
+        from shoald.app._running import RunningDaemon
+
+        if AppSource.installed:
+            raise RunCalled
+        return RunningDaemon(self._runnable(self._file))
+
+    def _runnable(self, file: Path | None) -> Path:
         """The daemon imports the file, and would silently lack what only a script declares."""
+        self.check()
+        if file is None:
+            raise mistake("", "an app that runs must be in a file, which each process can import")
+        imported = config.load(file).app
         ours, theirs = (
             {**each.document, "function": list(each.functions)}
             for each in (self._declaration, imported)
@@ -291,6 +310,7 @@ class App(Declarer):
         for name in ours | theirs:
             if repr(ours.get(name)) != repr(theirs.get(name)):
                 raise mistake(name, _DIFFERS)
+        return file
 
     def _config(self) -> config.Config:
         for error in self._declaration.unfinished.values():
@@ -306,6 +326,13 @@ class _LateBus:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._app.bus, name)
+
+
+def _has_other_work() -> bool:
+    """Whether the caller is a coroutine, or a thread beside the main one."""
+    frames = traceback.walk_stack(None)
+    in_coroutine = any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame, _ in frames)
+    return in_coroutine or threading.current_thread() is not threading.main_thread()
 
 
 def _signature(place: str, name: str, function: Callable[..., Any], call: str) -> Signature:

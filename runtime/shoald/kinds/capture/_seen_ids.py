@@ -1,6 +1,6 @@
 """The ids of the latest events, for a source that may send one again.
 
-They are the source's position: committed with each event, and on disk once the rules have passed it.
+They are the source's position: committed with each event, and on disk once the rules are past it.
 """
 
 from collections.abc import Mapping
