@@ -88,6 +88,29 @@ def test_no_action_runs_unless_it_is_asked_for(app, tmp_path):
         app.simulate(actions=["watr"])
 
 
+def test_a_real_action_uses_the_simulations_keys_and_never_the_real_board(app, board, monkeypatch):
+    monkeypatch.setenv("SHOAL_BOARD", board.name)
+    real = app.board
+
+    @app.action(result="paid")
+    async def pay(decision):
+        app.board.set("balance", app.board.get("balance") - app.board.get("order"))
+        app.board.set("busy", True, ttl=60)
+        app.board.delete("order")
+        return "receipt 7"
+
+    app.rule("pay", when="order > 0", action=pay)
+    app.rule("low", when="balance < 8", action="note", message="{paid.output}")
+    with app.simulate(actions=[pay]) as sim:
+        sim.set("balance", 10)
+        sim.set("order", 3)
+        assert [sim.get(key) for key in ("balance", "order", "busy")] == [7, None, True]
+        assert sim.decisions[-1]["message"] == "receipt 7"
+        sim.advance("2m")
+        assert sim.get("busy") is None
+    assert app.board is real and board.keys() == []
+
+
 def test_a_rule_may_name_a_list_of_functions_and_names(app):
     handed = []
 

@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -260,8 +261,23 @@ class App(Declarer):
         *,
         actions: bool | Iterable[str | Callable[..., Any]] = False,
     ) -> Simulation:
-        """The rules on a virtual clock, from `start`. Only the `actions` given really run."""
-        return Simulation(Pipeline.compile(self._config()), start, actions)
+        """The rules on a virtual clock, from `start`. Only the `actions` given really run.
+
+        To those, `app.board` is a copy of the simulation's keys, and rules see what they write.
+        """
+        return Simulation(Pipeline.compile(self._config()), start, actions, self._on_board)
+
+    @contextmanager
+    def _on_board(self, board: "Board") -> Iterator[None]:
+        cached, names = vars(self), ("board", "bus")
+        real = {name: cached.pop(name) for name in names if name in cached}
+        self.board = board
+        try:
+            yield
+        finally:
+            for name in names:
+                cached.pop(name, None)
+            cached.update(real)
 
     def run(self, *, duration: float | str | None = None, dry_run: bool = False) -> None:
         """Become `shoal run` on the file that calls this, unless that is being imported.

@@ -4,19 +4,20 @@ import logging
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import chdir
+from contextlib import AbstractContextManager, chdir
 from datetime import datetime, timedelta
 from typing import Any, Self
 
 from shoal import time_limit
-from shoal.board import Blackboard, decode, encode
+from shoal.board import Blackboard, Board, decode, encode
 from shoal.decide.expression import check_key
 from shoal.errors import ShoalError
 from shoal.tasks import Task
 from shoal.units import parse_duration
-from shoald.backtest.replay import Backtest, InputStep, plain_day
+from shoald.backtest.replay import DELETED, Backtest, InputStep, plain_day
 from shoald.fields import nearest
 from shoald.kinds import Invocation
+from shoald.kinds.action import KeyWrite
 from shoald.kinds.action.python import PythonAction
 from shoald.pipeline import Pipeline
 from shoald.process.context import Context
@@ -37,7 +38,10 @@ class Simulation:
         pipeline: Pipeline,
         start: datetime | str | None,
         actions: bool | Iterable[str | Callable[..., Any]],
+        on_board: Callable[[Board], AbstractContextManager[None]],
     ) -> None:
+        """Within `on_board(board)`, that is the board that the app's functions see."""
+        self._on_board = on_board
         self.decisions: list[dict[str, Any]] = []
         self.errors: list[str] = []
         self._pipeline, self._config = pipeline, pipeline.config
@@ -102,19 +106,25 @@ class Simulation:
         self.errors.append(f"{rule}: {why}")
         log.warning("rule %s: %s", rule, why)
 
-    def _perform(self, name: str, payload: dict[str, Any]) -> None:
+    def _perform(self, name: str, payload: dict[str, Any]) -> list[KeyWrite]:
+        """Run the action, if it is a real one, on a board of its own. Returns what it wrote."""
         if name not in self._real:
-            return
+            return []
         delivery = self._pipeline.rules.deliveries[name]
         task = Task(payload["id"], name, decode(encode(payload)))
-        with chdir(self._config.directory):
-            if isinstance(action := delivery.action, PythonAction):
-                action.apply(self._config.app.find(action.call), task)
-                return
-            with Blackboard(f"simulation-{uuid.uuid4().hex}", size=2**20) as scratch:
-                Blackboard.remove(scratch.name)
-                context = Context("simulation", self._config, scratch)
-                action.perform(Invocation(context, task, delivery.templates))
+        with Blackboard(f"simulation-{uuid.uuid4().hex}") as board:
+            Blackboard.remove(board.name)
+            versions = {key: board.set(key, value) for key, value in self._values.items()}
+            run = Invocation(Context("simulation", self._config, board), task, delivery.templates)
+            with chdir(self._config.directory), self._on_board(board):
+                if isinstance(action := delivery.action, PythonAction):
+                    action.call_with(self._config.app.find(action.call), run)
+                else:
+                    action.perform(run)
+            return [
+                *_changes(board, versions),
+                *action.result_writes(run.output or "", self._backtest.now),
+            ]
 
     def _names(self, actions: bool | Iterable[str | Callable[..., Any]]) -> frozenset[str]:
         declared, code = self._config.action, self._config.app.code
@@ -140,3 +150,12 @@ def _seconds(span: Span) -> float:
     if not 0 <= seconds < math.inf:
         raise ValueError(f"{span!r} is not a length of time")
     return seconds
+
+
+def _changes(board: Board, versions: Mapping[str, int]) -> Iterator[KeyWrite]:
+    """The writes that have taken a board from those versions to what it holds now."""
+    for key in sorted({*versions, *board.keys()}):
+        if key not in board:
+            yield KeyWrite(key, DELETED)
+        elif board.version(key) != versions.get(key) and not key.startswith("shoal."):
+            yield KeyWrite(key, decode(encode(board.get(key))), board.ttl(key))

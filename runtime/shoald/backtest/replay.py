@@ -21,6 +21,7 @@ from shoald.process import action_keys
 
 _FORGET_EVERY = 1024
 _NOT_RUN = {"not_run": "this is a replay of past data"}
+DELETED = object()  # as the value of an action's write
 MAX_CHAIN = 1000  # times that one rule's actions may write at one instant, with no new input
 
 
@@ -51,7 +52,8 @@ class Backtest:
         self._rules, self._on_call, self._hide = pipeline.rules, on_call, pipeline.config.hide
         self._llm = pipeline.config.llm if calls_model else None
         self._app = pipeline.config.app
-        self.on_action: Callable[[str, dict[str, Any]], None] = lambda name, payload: None
+        # It may really run the action, and then returns what that wrote.
+        self.on_action: Callable[[str, dict[str, Any]], list[KeyWrite]] = lambda name, payload: []
         self.on_error: Callable[[str, str], None] = lambda rule, why: None
         self.values: dict[str, Any] | None = None  # if it is given one, each key's value is kept
         self.failing: set[str] = set()  # actions whose every run fails for good
@@ -92,6 +94,10 @@ class Backtest:
         if end is None:  # the input has only run out, so what has fired is still told of
             self._engine.notifier.groups.close_all()
             yield from self._carry_out(self._engine)
+
+    @property
+    def now(self) -> float:
+        return self._engine.clock.now
 
     def start(self, now: float) -> None:
         rules = self._rules
@@ -206,19 +212,26 @@ class Backtest:
         except (Permanent, ArithmeticError, TypeError, ValueError) as error:
             self._on_error(record["rule"], f"{decision.action} would fail: {error}")
             return False
-        self.on_action(decision.action, record | decision.extra)
+        if real := self.on_action(decision.action, record | decision.extra):
+            writes = list({write.key: write for write in (*writes, *real)}.values())
         if decision.action in self.failing:
             writes = self._fail(engine, decision.action, record)
         if self.recorded:
             self.left_out |= self.recorded.intersection(write.key for write in writes)
             writes = [write for write in writes if write.key not in self.recorded]
+        changes = []
         for key, value, ttl in writes:
+            if value is DELETED:
+                self._note_removal(key)
+                changes.append((key, None, next(self._versions), now, "delete", 0))
+                continue
             self._note_write(key, value, ttl)
+            changes.append((key, value, next(self._versions), now, "set", 0))
             if len(self.written) < 10_000:
                 self.written.add(key)
         if writes:
             self._count_link(record["rule"], (record["rule"], record["key"]))
-            engine.apply((key, v, next(self._versions), now, "set", 0) for key, v, _ in writes)
+            engine.apply(changes)
         return bool(writes)
 
     def _fail(self, engine: Engine, name: str, record: dict[str, Any]) -> list[KeyWrite]:

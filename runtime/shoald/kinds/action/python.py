@@ -11,7 +11,6 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any, Literal
 
 from shoal.board import to_json
-from shoal.tasks import Task
 from shoald.fields import check_call
 from shoald.kinds.action._base import Action, ActionInput, Invocation
 from shoald.needs import Needs
@@ -52,15 +51,14 @@ class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
         return f"call {self.call} with {json.dumps(to_json(shown), ensure_ascii=False)}"
 
     def perform(self, run: Invocation) -> object:
-        result = self.apply(_function(self.call, run.context.directory), run.task)
+        return self.call_with(_function(self.call, run.context.directory), run)
+
+    def call_with(self, function: Callable[..., Any], run: Invocation) -> object:
+        result = function(run.task if self.argument == "task" else run.record)
+        if inspect.iscoroutine(result):
+            result = _runner(os.getpid(), get_ident()).run(result, context=copy_context())
         if self.result and result is not None:
             run.output = result if isinstance(result, str) else json.dumps(to_json(result))
-        return result
-
-    def apply(self, function: Callable[..., Any], task: Task) -> object:
-        result = function(task if self.argument == "task" else ActionInput(task, {}).record)
-        if inspect.iscoroutine(result):
-            return _runner(os.getpid(), get_ident()).run(result, context=copy_context())
         return result
 
 
