@@ -14,7 +14,9 @@ def run(context: Context, settings: CaptureSettings) -> None:
     capture.needs(context.directory).import_extras()
     for pattern in settings.keys.patterns:
         context.board.declare(pattern, history=capture.history)
-    feed = Feed(context, settings.name, capture.history, settings.zone, is_followed)
+    feed = Feed(
+        context, settings.name, capture.history, settings.zone, is_followed, settings.is_status_read
+    )
     # Only where there may be patterns: the limit's signals must not reach a user's own code.
     limit = time_limit.enforced() if capture.runs_patterns else nullcontext()
     with suppress(Stopped), limit:

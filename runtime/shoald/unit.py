@@ -61,10 +61,11 @@ def unit_text(pipeline: Pipeline, user: str) -> str:
     return "\n".join([*lines, "[Install]", "WantedBy=multi-user.target"])
 
 
-def out_of_reach(config: Config, user: str) -> list[Path]:
+def out_of_reach(config: Config, user: str) -> dict[Path, str]:
     """What keeps `user` from the config or from Shoal, such as a home directory with mode 0700.
 
-    systemd would say no more than "203/EXEC". Access control lists are not looked at.
+    Each comes with the file that it keeps them from. systemd would say no more than "203/EXEC".
+    Access control lists are not looked at.
     """
     assert config.path is not None
     uid, groups = -1, []
@@ -77,9 +78,14 @@ def out_of_reach(config: Config, user: str) -> list[Path]:
         shift = 6 if file.st_uid == uid else 3 if file.st_gid in groups else 0
         return uid != 0 and not file.st_mode >> shift & (os.X_OK if path.is_dir() else os.R_OK)
 
-    needed = (Path(path).resolve() for path in (config.path, sys.executable, shoal.__file__))
-    found = (next(filter(is_closed, [*reversed(p.parents), p]), None) for p in needed)
-    return sorted(set(filter(None, found)))
+    needed = {"the config": config.path, "Python": sys.executable, "Shoal": shoal.__file__}
+    found: dict[Path, str] = {}
+    for what, name in needed.items():
+        real = Path(name).resolve()
+        if closed := next(filter(is_closed, [*reversed(real.parents), real]), None):
+            link = "" if real == Path(name) else f", to which {name} leads"
+            found.setdefault(closed, f"{what} at {real}{link}")
+    return found
 
 
 def _preamble(pipeline: Pipeline, user: str) -> Iterator[str]:

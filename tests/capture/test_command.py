@@ -1,7 +1,9 @@
 import json
 
 import psutil
+import pytest
 
+from shoald.process.capture_keys import failing_captures
 from tests.support import eventually
 
 
@@ -62,3 +64,47 @@ def test_a_missing_program_is_named(run, board):
     failure = run('kind = "command"\nargv = ["./gone"]').failure()
     assert str(failure) == "cannot run ./gone: No such file or directory"
     assert board["x.exit"] == 127
+
+
+def test_a_command_that_keeps_failing_is_heard_of_until_it_works(run, board, tmp_path, capfd):
+    running = run('kind = "command"\nargv = ["find", "spool", "-type", "f"]\nevery = "20ms"')
+    eventually(running.alerts)
+    assert "spool" in failing_captures(board)["x"]["message"]
+    assert board["x.error"].startswith("find exited with status 1: find: ")
+    assert "spool" in capfd.readouterr().err
+    (tmp_path / "spool").mkdir()
+    eventually(lambda: not failing_captures(board))
+    assert (board["x"], board["x.error"], len(running.alerts())) == ("", "", 1)
+
+
+@pytest.mark.parametrize(
+    ("script", "more", "read", "has_failed", "is_failing"),
+    [
+        ("exit 1", "", "x", False, False),
+        ("echo inactive; echo hm >&2; exit 3", "", "x", False, False),
+        ("echo hm >&2", "", "x", False, False),
+        ("echo refused >&2; exit 7", "", "x.exit", True, False),
+        ("echo refused >&2; exit 7", "pattern = '(?P<a>.+)'", "x", True, True),
+        ("echo words", "format = 'json'", "x.exit", True, True),
+        ("kill -9 $$", "", "x", True, True),
+    ],
+)
+def test_an_exit_status_may_be_the_reading(run, board, script, more, read, has_failed, is_failing):
+    running = run(shell(script, f'every = "1h"\n{more}'), read_by_rule=read)
+    eventually(lambda: "x.error" in board)
+    running.stop()
+    assert (bool(board["x.error"]), bool(running.alerts())) == (has_failed, is_failing)
+
+
+def test_a_log_whose_lines_all_stop_matching_is_failing_but_not_one_with_some(run, board, tmp_path):
+    path = tmp_path / "a.log"
+    path.write_text(("1\n" + "trace\n" * 60) * 5 + "2\n")
+    running = run("kind = 'tail'\npath = 'a.log'\nstart = 'beginning'\npattern = '(?P<n>\\d)'")
+    eventually(lambda: len(running.values()) == 6)
+    assert not running.alerts()
+    with path.open("a", buffering=1) as log:
+        log.write("changed\n" * 200)
+        eventually(running.alerts)
+        assert "does not match 'changed'" in failing_captures(board)["x"]["message"]
+        log.write("3\n")
+        eventually(lambda: not failing_captures(board))

@@ -44,7 +44,7 @@ def ways(secret, body):
 def test_the_secret_is_taken_as_senders_give_it_and_never_stored(listen):
     running, post = listen()
     assert {post(b"{}", *way) for way in ways("another-one", b"{}")} == {401}
-    assert (post(b"{}", {}), post(None, method="GET"), running.values()) == (401, 405, [])
+    assert (post(b"{}", {}), post(None, method="HEAD"), running.values()) == (401, 405, [])
     assert {post(b"{}", *way) for way in ways(SECRET, b"{}")} == {200}
     assert (running.values(), set(running.values("x.path"))) == ([{}] * 7, {"/hook"})
     names = {name for headers in running.values("x.headers") for name in headers}
@@ -78,3 +78,11 @@ def test_what_is_not_written_is_not_acknowledged(listen):
     assert [post(body) for body in (b"a", b"b", b"c")] == [200, 200, 503]
     assert running.consume() == ["a", "b"]
     assert (post(b"c"), running.consume(), running.count("drops")) == (200, ["c"], 3)
+
+
+def test_a_cron_job_can_report_by_get_but_only_with_the_secret(listen):
+    running, post = listen()
+    assert post(None, {}, "/", "GET") == 401
+    assert post(None, {"Sec-Purpose": "prefetch"}, f"/{SECRET}", "GET") == 405
+    assert post(None, {}, f"/?token={SECRET}&rows=7", "GET") == 200
+    assert running.values() == [{"rows": "7"}]

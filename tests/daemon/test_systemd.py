@@ -160,7 +160,8 @@ def test_a_folder_that_the_user_cannot_enter_is_named(tmp_path):
     tmp_path.chmod(0o700)
     config = parse('name = "a"', tmp_path, tmp_path / "a.toml")
     assert any(map(tmp_path.resolve().is_relative_to, out_of_reach(config, "nobody-yet")))
-    assert out_of_reach(config, getpass.getuser()) == []
+    assert out_of_reach(config, getpass.getuser()) == {}
+    assert f"the config at {config.path}" in str(out_of_reach(config, "nobody-yet"))
 
 
 def test_a_path_or_a_user_cannot_add_to_the_unit():

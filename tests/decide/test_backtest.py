@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -251,7 +252,7 @@ def test_incidents_take_the_time_format_only_if_they_need_it(run):
     ("name", "text", "argument", "why"),
     [
         ("w.csv", "start,end\n2030-01-07,2030-01-07\n", "--windows=w.csv", "has no length"),
-        ("a.log.gz", "", "log=a.log.gz", "decompress it"),
+        ("a.csv.gz", "", "log=a.csv.gz", "decompress it"),
     ],
 )
 def test_what_would_be_misread_is_refused(run, name, text, argument, why):
@@ -311,3 +312,20 @@ def test_a_test_can_make_an_action_fail(tmp_path):
     """)
     result = CliRunner().invoke(check, [str(tmp_path / "a.toml")], catch_exceptions=False)
     assert result.stdout.count("passed") == 2, result.stdout
+
+
+def test_a_compressed_log_is_read_like_a_plain_one(run, tmp_path):
+    packed = gzip.compress(b"2030-01-07 12:00:00 up\n" * 9000)
+    (tmp_path / "a.log.2.gz").write_bytes(packed)
+    (tmp_path / "cut.log.gz").write_bytes(packed[:-20])
+    rules = rule('"down" in log')
+    assert "9,000 writes" in run(rules, {}, "log=a.log.2.gz").stdout
+    for argument, why in ("log=cut.log.gz", "cannot unpack"), ("a.log.2.gz", "KEY=a.log.2.gz"):
+        with pytest.raises(ShoalError, match=why):
+            run(rules, {}, argument)
+
+
+def test_a_json_log_that_was_taken_for_a_table_is_pointed_out(run):
+    rules = '[capture.app]\nkind = "tail"\npath = "a"\nformat = "json"\n' + rule('app["level"]')
+    result = run(rules, {"y.jsonl": '{"time": 20, "level": "error", "n": 1}\n'}, "y.jsonl")
+    assert "give app=y.jsonl" in result.stderr

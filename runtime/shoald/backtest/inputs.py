@@ -12,10 +12,10 @@ from shoal.errors import ShoalError
 from shoal.tables import Table, is_prometheus_answer
 from shoald.backtest.replay import InputStep, plain_day
 from shoald.config import Config
-from shoald.kinds.capture import LineCapture, Sample
+from shoald.kinds.capture import PACKED_SUFFIXES, LineCapture, Sample
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
-_PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_LOG_KINDS = ("tail", "command", "journal", "webhook")
 _LINES_TO_FIND_A_TIME = 1000
 _UNTIMED_SPACING = 0.001
 _LAST_TIME = 250e9  # the calendar ends a little later
@@ -45,6 +45,19 @@ class Inputs:
         ]
         return heapq.merge(*streams, key=lambda step: step.time)
 
+    def hint(self, arguments: Iterable[str]) -> str:
+        """For when no rule reads what the inputs wrote: a log may have been taken for a table."""
+        logs = [
+            name
+            for name, spec in self.config.capture.items()
+            if spec.kind in _LOG_KINDS and getattr(spec, "format", "json") == "json"
+        ]
+        for key, path in map(path_of, arguments):
+            if logs and key is None and path.suffix.lower() in (".jsonl", ".ndjson"):
+                spelled = " or ".join(f"{name}={path}" for name in logs[:3])
+                return f"; {path} was read as a table: if it is a capture's log, give {spelled}"
+        return ""
+
     def recorded_keys(self, arguments: Iterable[str]) -> set[str]:
         """The keys in the recordings among the inputs, if an action might write one too."""
         if not any(each.result or each.kind == "set" for each in self.config.action.values()):
@@ -73,18 +86,21 @@ class Inputs:
             raise ShoalError(f"{path} has no rows or lines that can be used{first}")
 
     def _read(self, key: str | None, path: Path) -> Iterator[InputStep]:
-        suffix, spec = path.suffix.lower(), self.config.capture.get(key or "")
+        spec = self.config.capture.get(key or "")
         if _is_recording(key, path):
             return _recording(path)
-        if suffix in _PACKED_SUFFIXES:
-            raise ShoalError(f"{path} is compressed: decompress it first")
-        if key is None and suffix == ".log":
+        is_packed = path.suffix in PACKED_SUFFIXES
+        is_table = Path(path.stem if is_packed else path).suffix.lower() in _TABLE_SUFFIXES
+        if key is None and not is_table and ".log" in map(str.lower, path.suffixes):
             raise ShoalError(f"{path} is a log: say which key it feeds, as in KEY={path}")
+        is_log = spec.kind in _LOG_KINDS if spec else key is not None and not is_table
+        if is_packed and not is_log:
+            raise ShoalError(f"{path} is compressed, and is not read as a log: decompress it first")
         if key is None:
             return (InputStep(row.time, row.values) for row in self._table(path).in_order())
         zone = self.config.zone
         samples = spec.replay(key, path, zone, self._on_bad) if spec else None
-        if samples is None and not self._is_table(path):
+        if samples is None and (is_packed or not self._is_table(path)):
             samples = LineCapture().replay(key, path, zone, self._on_bad)
         if samples is not None:
             return self._timed(key, path, samples)

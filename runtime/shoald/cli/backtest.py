@@ -87,7 +87,7 @@ def backtest(
         print_json(record) if as_json else click.echo(_line(record, record["rule"] in lists))
     if chart:
         chart.save(score.windows if score else [], config.zone)
-    for warning in _warnings(pipeline, inputs, run):
+    for warning in _warnings(pipeline, inputs, run, arguments):
         click.echo(printable(config.hide(warning)), err=True)
     summary = list(_summary(config, run, outcomes, calls_model))
     if score:
@@ -116,13 +116,16 @@ def _shown(moment: float, zone: tzinfo) -> str:
 def _line(record: dict[str, Any], names_action: bool) -> str:
     is_plain = record["reason"].startswith("the rule ")
     text = record["message"] if is_plain else f"{record['message']}  [{record['reason']}]"
+    text += f"  [so {record['exhausted']} runs]" if "exhausted" in record else ""
     text += "  [it would wait for approval]" * ("approval" in record)
     when = record["time"][:19].replace("T", " ")
     rule = f"{record['rule']} -> {record['action']}" if names_action else record["rule"]
     return printable(f"{when}  {record['outcome']:<8}  {rule}  {text}")
 
 
-def _warnings(pipeline: "Pipeline", inputs: "Inputs", run: "Backtest") -> Iterator[str]:
+def _warnings(
+    pipeline: "Pipeline", inputs: "Inputs", run: "Backtest", arguments: Iterable[str]
+) -> Iterator[str]:
     from shoal.decide.expression import Expression
     from shoal.decide.scope import IT, IT_KEY, TIME_OF_DAY
     from shoald.fields import nearest
@@ -145,6 +148,8 @@ def _warnings(pipeline: "Pipeline", inputs: "Inputs", run: "Backtest") -> Iterat
         if not hint and len(run.written) == len(unread) == 1:
             hint = f': to read "{unread[0]}" under that key, give {key}=FILE'
         yield f'a rule reads "{key}", which no input has{hint}'
+    if unread and not any(map(pipeline.followed.includes, run.written)):
+        yield f"no rule reads any key of the inputs{inputs.hint(arguments)}"
     for rule, reasons in pipeline.silent_rules.items():
         yield from (f"rule {rule}: {why}" for why in reasons)
     for rule, count in run.errors.items():

@@ -35,18 +35,25 @@ def run(config_path: Path, duration: float | None, dry_run: bool) -> None:
 
 
 @click.command()
+@click.argument("config_path", metavar="[CONFIG]", required=False, type=click.Path(path_type=Path))
 @board_option
 @click.option("--timeout", type=DURATION, default="5m", show_default=True, help="How long to wait.")
-def reload(board_name: str | None, timeout: float) -> None:
+def reload(config_path: Path | None, board_name: str | None, timeout: float) -> None:
     """Have the daemon read its config again, and wait for the result.
+
+    CONFIG, like --board, says which daemon.
 
     The exit status is 2 if the file was refused, and 1 if it was taken but a process is failing.
     """
     deadline = time.monotonic() + timeout
+    board_name = _name_in(config_path) if config_path else board_name
     with open_board(board_name) as board, board.watch(keys.RELOADED) as answers:
         absent = ShoalError(f'no daemon is running on the board "{board.name}"')
         if keys.DAEMON not in board:
             raise absent
+        own = board[keys.PATHS]["config"]
+        if config_path and not (own and Path(own).resolve() == config_path.resolve()):
+            raise ShoalError(f'"{board.name}" runs {own}, and can reload no other file')
         request = board.set(keys.RELOAD, True)
         while (answer := board.get(keys.RELOADED, {})).get("request", 0) < request:
             if keys.DAEMON not in board:
@@ -58,3 +65,11 @@ def reload(board_name: str | None, timeout: float) -> None:
         raise ShoalError(f"reload refused, and nothing changed: {answer['error']}")
     click.echo(printable(f"Reloaded: {answer['changes']}. {answer['status']}."))
     sys.exit(1 if answer["failing"] else 0)
+
+
+def _name_in(path: Path) -> str:
+    """If it can, without checking the file, which is for the daemon and its environment."""
+    from shoald.config import load, read_document
+
+    name = None if path.suffix == ".py" else read_document(path).get("name")
+    return name if isinstance(name, str) and "${" not in name else load(path).name

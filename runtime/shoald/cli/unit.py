@@ -18,6 +18,6 @@ def unit(config_path: Path, user: str) -> None:
 
     config = load(config_path)
     click.echo(unit_text(Pipeline.compile(config), user))
-    for path in out_of_reach(config, user):
-        why = f"{path} is closed to the user {user}, so the service would not start"
-        click.echo(f"shoal: warning: {printable(why)}: move what it needs from there", err=True)
+    for path, needed in out_of_reach(config, user).items():
+        why = f"the service would not start: {path} is closed to {user}, who needs {needed}"
+        click.echo(f"shoal: warning: {printable(why)}", err=True)

@@ -17,7 +17,7 @@ from shoal.units import format_size
 from shoald import rule_client
 from shoald.doctor._finding import Finding
 from shoald.doctor._machine import shared_memory
-from shoald.process import action_keys, keys, rule_keys
+from shoald.process import action_keys, capture_keys, keys, rule_keys
 from shoald.supervisor.instance_lock import user_name
 
 NEARLY_FULL = 0.9
@@ -46,6 +46,7 @@ def check_board(name: str) -> Iterator[Finding]:
             paused = list(_check_paused(stats))
             yield from paused or [Finding("ok", "locks", "no paused process holds a lock")]
             yield from _check_daemon(board)
+            yield from _check_captures(board)
             yield from _check_actions(board)
             yield from _check_dotted_fields(board)
             if not paused:  # the check would wait for their locks
@@ -122,6 +123,12 @@ def _check_daemon(board: Board) -> Iterator[Finding]:
         yield Finding("problem", "daemon", f"{name} {error}", remedy)
     if not failing:
         yield Finding("ok", "daemon", f"pid {daemon['pid']}: {daemon['status']}")
+
+
+def _check_captures(board: Board) -> Iterator[Finding]:
+    for name, last in capture_keys.failing_captures(board).items():
+        remedy = f"mend the source, or [capture.{name}]; `only` skips lines of no interest"
+        yield Finding("problem", "captures", f"{name}: {last['message']}", remedy)
 
 
 def _check_actions(board: Board) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from shoal.tasks import TaskBus
 from shoal.tasks.keys import Keys
 from shoald.hive_client import is_mended, status_of
 from shoald.process import action_keys, keys
+from shoald.process.capture_keys import failing_captures
 from shoald.process.telemetry import Latency, Readings, Series
 from shoald.queries.rules import holds
 from shoald.rule_client import rule_states
@@ -48,7 +49,7 @@ def health(board: Board, children: Mapping[str, Mapping[str, Any]]) -> str:
         return str(daemon["state"])
     is_unlinked = isinstance(board, Blackboard) and board.removed
     is_ailing = failing(children) or action_keys.failing_actions(board) or is_unlinked
-    return "degraded" if is_ailing else "healthy"
+    return "degraded" if is_ailing or failing_captures(board) else "healthy"
 
 
 def unfinished(queue: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
@@ -86,6 +87,9 @@ def overview(board: Board, bus: TaskBus | None, readings: Readings | None = None
         "failed_actions": [
             {"action": name} | {f: last[f] for f in ("task", "time", "message", "retrying")}
             for name, last in action_keys.failing_actions(board).items()
+        ],
+        "failing_captures": [
+            {"capture": name, **last} for name, last in failing_captures(board).items()
         ],
         "processes": [
             {"name": n, **child, **_usage(child["pid"])} for n, child in children.items()

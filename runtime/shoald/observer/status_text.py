@@ -62,7 +62,8 @@ def _swarm(swarm: State) -> Iterator[str]:
 
 
 def tables(state: State) -> list[TextTable]:
-    makers = processes, failed_actions, firing, workers, nodes, counters, latencies, alerts
+    failures = failing_captures, failed_actions
+    makers = processes, *failures, firing, workers, nodes, counters, latencies, alerts
     return [make(state) for make in makers]
 
 
@@ -80,6 +81,14 @@ def processes(state: State) -> TextTable:
         for child in state["processes"]
     ]
     return TextTable(["PROCESS", "STATE", "PID", "FOR", "RESTARTS", "MEMORY", "LAST ERROR"], rows)
+
+
+def failing_captures(state: State) -> TextTable:
+    rows = [
+        [last["capture"], age(state["time"], last["time"]), last["message"]]
+        for last in state["failing_captures"]
+    ]
+    return TextTable(["FAILING CAPTURE", "FOR", "MESSAGE"], rows)
 
 
 def failed_actions(state: State) -> TextTable:

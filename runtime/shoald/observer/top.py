@@ -86,6 +86,7 @@ class Screen:
         head[0].stylize(f"bold {STYLES[state['health']]}")
         tables = [
             self._processes(state, elapsed),
+            status_text.failing_captures(state),
             status_text.failed_actions(state),
             status_text.firing(state),
             status_text.alerts(state),

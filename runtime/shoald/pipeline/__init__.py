@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from shoal.decide.expression import Expression
 from shoal.decide.policy import ActionPolicy, Fusion, Policy, Rule
 from shoal.decide.template import Template
 from shoald.config import Config
@@ -40,9 +41,21 @@ class Pipeline:
     def _compile(cls, config: Config) -> Self:
         followed = _followed(config)
         written = {name: capture.keys(name) for name, capture in config.capture.items()}
+        statuses = {keys.status for keys in written.values() if keys.status}
+        tested = {
+            key
+            for rule in config.rule
+            if any(status in rule.condition for status in statuses)
+            for key in Expression(rule.condition).keys
+        }
         captures = {
             name: CaptureSettings(
-                name, config.capture[name], config.zone, keys, _awaited(name, keys, followed)
+                name,
+                config.capture[name],
+                config.zone,
+                keys,
+                _awaited(name, keys, followed),
+                keys.status in tested,
             )
             for name, keys in written.items()
         }

@@ -110,6 +110,7 @@ class CaptureSettings:
     zone: tzinfo
     keys: CapturedKeys
     followed: FollowedKeys  # of its own keys, those for whose rules it waits
+    is_status_read: bool = False  # a rule looks at `keys.status`
 
 
 @dataclass(frozen=True)

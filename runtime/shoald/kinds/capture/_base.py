@@ -28,6 +28,8 @@ class CapturedKeys:
     are_events: bool = False  # each write is an event, like a log's line, and not a new state
     may_be_restored: bool = False  # some writes repeat an old state, as a retained message does
     can_wait: bool = True  # its writer may be paused while the rules are behind
+    status: str | None = None  # the key of each run's exit status
+    error: str | None = None  # the key that says why the latest value of NAME is no reading
     # These let `shoal check` warn of a rule that can never match:
     only: tuple[str, ...] = ()  # globs; if there are any, no other key under its name is written
     fields: tuple[str, ...] = ()  # if there are any, each value is a table of just these
@@ -56,6 +58,11 @@ class Capture(Part, frozen=True, kw_only=True, tag_field="kind"):
     logged with its place, and skipped. Past 100 a minute they are only counted. A source that
     cannot be read at all ends the process with one line in the log, and it is restarted with
     backoff.
+
+    A capture of lines is failing once 100 in a row are bad, or 5 in a row over a minute or more. So
+    is a `command` or `http` capture after three polls in a row, or a minute's worth, whose output
+    cannot be read. That raises an alert, and shows in `shoal status`, `doctor` and `why`. The
+    daemon is `degraded` until an input is good again. Lines that `only` skips are not bad.
     """
 
     history: History = 4096

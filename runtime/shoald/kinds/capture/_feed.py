@@ -14,6 +14,7 @@ from shoal.board import MAX_KEY_BYTES
 from shoal.errors import BoardFull
 from shoal.throttle import LogThrottle
 from shoald.kinds.capture._backpressure import CELL_BYTES, Pacer
+from shoald.kinds.capture._streak import FailureStreak
 from shoald.process.context import Context
 from shoald.process.history_room import history_budget
 
@@ -48,6 +49,7 @@ class Feed:
         history: int,
         zone: tzinfo,
         is_followed: Callable[[str], bool],
+        is_status_read: bool = False,
     ) -> None:
         """`is_followed` says whether the rules read a key, whose writer then waits for them."""
         self.context = context
@@ -55,6 +57,8 @@ class Feed:
         self.name = name
         self.zone = zone
         self.is_followed = is_followed
+        self.is_status_read = is_status_read  # by a rule, for which a failure is thus a reading
+        self.failures = FailureStreak(context, name, self.alert)
         self._history = history
         self.on_tick: Callable[[], None] = lambda: None
         self._reports = LogThrottle(60.0, burst=_REPORTS_A_MINUTE)
@@ -128,6 +132,8 @@ class Feed:
 
     def wrote(self, events: int = 1) -> None:
         self.context.metrics.count("events", events, capture=self.name)
+        if events:
+            self.failures.end()
 
     def dropped(self, report: str) -> None:
         self.context.metrics.count("drops", where=self.name)
@@ -138,6 +144,8 @@ class Feed:
         (self.dropped if isinstance(error, BoardFull) else self.bad)(f"{place}: {error}")
         if isinstance(error, BoardFull | SlowPattern):
             self.alert(f"{place}: {error}", lasting=type(error).__name__)
+        else:
+            self.failures.add_input(f"{place}: {error}")
 
     def write(self, values: Mapping[str, object]) -> None:
         """Write them in one transaction. The value ABSENT deletes its key."""
@@ -148,14 +156,19 @@ class Feed:
                 else:
                     tx.set(key, value)
 
-    def offer(self, place: str, values: Mapping[str, object]) -> bool:
-        """Write one event that cannot be read again. On a full board, it is a counted drop."""
+    def offer(self, place: str, values: Mapping[str, object], is_reading: bool = True) -> bool:
+        """Write one event that cannot be read again. On a full board, it is a counted drop.
+
+        One that only tells of a failure is no reading, and so does not end a run of `failures`.
+        """
         try:
             self.write(values)
         except UNWRITABLE as error:
             self.refused(place, error)
             return False
-        self.wrote()
+        self.context.metrics.count("events", capture=self.name)
+        if is_reading:
+            self.failures.end()
         return True
 
     def insist(self, pacer: Pacer, values: Mapping[str, object]) -> None:

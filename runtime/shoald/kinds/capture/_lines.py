@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from datetime import tzinfo
 from functools import partial
 from itertools import accumulate, chain
@@ -31,6 +31,7 @@ from shoald.kinds.capture._joining import (
     Record,
     search,
 )
+from shoald.kinds.capture._unpacking import PACKED_SUFFIXES, Unpacker
 
 NOTHING = object()  # the value of a line that `only` skips, or of a blank one that is not text
 QUIET_SECONDS = 5.0  # after this long, a line without a newline is taken as finished
@@ -138,6 +139,23 @@ class LineCapture(Capture, frozen=True, kw_only=True):
     ) -> Iterator[Sample]:
         lines = read_log(path, self, zone, on_bad)
         return (Sample(line.time, {name: line.value}) for line in lines)
+
+    def records_of(self, text: str) -> Iterable[Record]:
+        reader = LineReader(self)
+        placed = chain(reader.read(text.encode(self.encoding, "replace")), reader.finish())
+        return (record for _, record in placed)
+
+    def values_of(self, text: str, zone: tzinfo, now: float) -> list[Any]:
+        """What it would write for a test's text. Raises ValueError for a bad line."""
+        is_plain = self.format == "text" and not (self.pattern or self.only)
+        if is_plain or (self.format == "json" and not text.lstrip().startswith(("{", "["))):
+            return [text]
+
+        def refuse(why: str) -> None:
+            raise ValueError(why)
+
+        values = map(LineParser(self, zone, refuse, now).parse, self.records_of(text))
+        return [value for value in values if value is not NOTHING]
 
 
 class LineReader:
@@ -343,6 +361,20 @@ class LogLine(NamedTuple):
     value: Any
 
 
+def _blocks_of(path: Path) -> Generator[bytes, None, None]:
+    with path.open("rb") as file:
+        if path.suffix not in PACKED_SUFFIXES:
+            yield from iter(partial(file.read, BLOCK_BYTES), b"")
+            return
+        with closing(Unpacker(file.fileno(), path.suffix, lambda: None)) as unpacker:
+            offset = 0
+            while block := unpacker.read_at(offset, BLOCK_BYTES):
+                offset += len(block)
+                yield block
+        if unpacker.damage:
+            raise ShoalError(f"cannot unpack {path}: {unpacker.damage}")
+
+
 def read_log(
     path: Path, spec: LineCapture | None, zone: tzinfo, on_bad: Callable[[str], None]
 ) -> Iterator[LogLine]:
@@ -355,8 +387,7 @@ def read_log(
     try:
         parser = LineParser(spec, zone, report, now=path.stat().st_mtime)
         reader = LineReader(spec)
-        with path.open("rb") as file:
-            blocks = iter(partial(file.read, BLOCK_BYTES), b"")
+        with closing(_blocks_of(path)) as blocks:
             for number, record in chain(
                 chain.from_iterable(map(reader.read, blocks)), reader.finish()
             ):

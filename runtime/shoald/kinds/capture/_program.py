@@ -7,23 +7,28 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from threading import Thread
 
 from shoal.errors import ShoalError
 from shoald.kinds.capture._decoding import BLOCK_BYTES, LineSplitter
 from shoald.kinds.capture._feed import BEAT_SECONDS, Feed
 
+_KEPT_BYTES = 1000
+
 
 class Program:
     """Runs `argv` without a shell. What it writes to stderr goes to the daemon's log."""
 
-    def __init__(self, feed: Feed, argv: Sequence[str]) -> None:
+    def __init__(self, feed: Feed, argv: Sequence[str], keeps_complaint: bool = False) -> None:
         self._feed = feed
+        self._stderr = b""  # its end
         self._output, sink = os.pipe()
         try:
             self._process = subprocess.Popen(
                 argv,
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
+                stderr=subprocess.PIPE if keeps_complaint else None,
                 cwd=feed.context.directory,
                 process_group=0,
             )
@@ -32,6 +37,23 @@ class Program:
             raise ShoalError(f"cannot run {argv[0]}: {error.strerror}") from None
         finally:
             os.close(sink)
+        self._copier = Thread(target=self._copy_stderr, daemon=True)
+        if keeps_complaint:
+            self._copier.start()
+
+    def _copy_stderr(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as pipe:
+            while block := os.read(pipe.fileno(), BLOCK_BYTES):
+                self._stderr = (self._stderr + block)[-_KEPT_BYTES:]
+                with suppress(OSError):
+                    while block:
+                        block = block[os.write(2, block) :]
+
+    def complaint(self) -> str:
+        """The end of its stderr, on one line. It needs `keeps_complaint`, and `close` first."""
+        self._copier.join(BEAT_SECONDS)
+        return " ".join(self._stderr.decode(errors="replace").split())
 
     def blocks(self, deadline: float = math.inf) -> Iterator[bytes]:
         """Its output until it exits, with an empty block after each quiet moment.

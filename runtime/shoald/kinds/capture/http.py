@@ -194,6 +194,7 @@ class _ReplyWriter:
     def __init__(self, feed: Feed, spec: HttpCapture) -> None:
         self._feed = feed
         self._name = name = feed.name
+        self._every = spec.every
         self._series = SeriesReader(name, spec.metrics, _OWN_KEYS)
         self._body_key = f"{name}.body"
         self._pacer = feed.pacer(self._body_key)
@@ -220,7 +221,8 @@ class _ReplyWriter:
                 return
             self._pacer.give_back()
         # NaN is unknown to a rule. An old value, or a deletion, would be a false all-clear.
-        feed.offer("a poll", outcome | dict.fromkeys(self._written, math.nan))
+        unknown = dict.fromkeys(self._written, math.nan)
+        feed.offer("a poll", outcome | unknown, is_reading=bool(reply.error))
 
     def _read(self, reply: _Reply) -> dict[str, object] | None:
         """The keys that the body gives, or None if it cannot be read."""
@@ -236,7 +238,7 @@ class _ReplyWriter:
             if not reply.error:
                 self._feed.bad(f"the body: {error}")
                 if reply.format != "text":
-                    self._feed.alert(f"the body cannot be read: {error}", lasting="body")
+                    self._feed.failures.add_run(f"the body cannot be read: {error}", self._every)
             return None
 
     def _scrape(self, text: str) -> dict[str, object]:

@@ -285,7 +285,7 @@ class _LogFollower:
         key, transaction, make_room = feed.name, feed.board.transaction, pacer.make_room
         part_key, part = self._bookmark.part_key, [self._part_name(log), log.marks]
         source = {f"{key}.path": unquote(self._part_name(log))} if self._glob else {}
-        committed, size, written = mark[0], 0, 0
+        committed, size, written, counted = mark[0], 0, 0, 0
         try:
             for end, record in records:
                 start, mark[0] = mark[0], end
@@ -304,13 +304,15 @@ class _LogFollower:
                         feed.insist(pacer, {key: value, part_key: part, **source})
                     committed, size, written = end, size + end - start, written + 1
                 except UNWRITABLE as error:  # the parser's, or the board's
+                    feed.wrote(written - counted)  # first, so that only bad lines in a row add up
+                    counted = written
                     feed.refused(file.place(end), error)
                     feed.tick()
             mark[0] = file.lines.settled
             if mark[0] != committed or not written:
                 feed.insist(pacer, {part_key: part})
         finally:
-            feed.wrote(written)
+            feed.wrote(written - counted)
         pacer.weigh(size, written)
 
     def _part_name(self, followed: FollowedLog) -> str:

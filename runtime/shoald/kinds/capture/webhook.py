@@ -35,8 +35,10 @@ _PRIVATE_HEADERS = {"authorization", "proxy-authorization", "cookie"}
 class WebhookCapture(Capture, frozen=True, kw_only=True, tag="webhook"):
     """What other programs post.
 
-    Each POST or PUT, to any path, is an event. Its body is read as JSON, as a dict of a form's
-    fields, as text, or else as bytes. With no body, the event is the query's fields.
+    Each POST, PUT or GET with the secret, to any path, is an event. Its body is read as JSON, as a
+    dict of a form's fields, as text, or else as bytes. With no body, the event is the query's
+    fields. So a cron job can report with `curl -fsS URL/SECRET`. Keep such a URL out of chats,
+    whose link previews would fetch it. A browser's prefetch is refused.
 
     The answer is 200 only once the event is on the board. It is 503, which asks the sender to try
     again, while the rules are `history` events behind, the board is full or 64 bodies are being
@@ -89,7 +91,7 @@ class WebhookCapture(Capture, frozen=True, kw_only=True, tag="webhook"):
         self, name: str, path: Path, zone: tzinfo, on_bad: Callable[[str], None]
     ) -> Iterator[Sample]:
         """One body a line: JSON, unless the file is named like a plain log."""
-        is_text = path.suffix.lower() in (".log", ".txt")
+        is_text = not {".log", ".txt"}.isdisjoint(map(str.lower, path.suffixes))
         return LineCapture(format="text" if is_text else "json").replay(name, path, zone, on_bad)
 
 
@@ -145,13 +147,18 @@ class _Receiver:
     async def _handle(self, request: "web.Request") -> "web.Response":
         from aiohttp import web
 
-        if request.method not in ("POST", "PUT"):
-            return web.Response(status=405, text="use POST\n", headers={"Allow": "POST, PUT"})
+        is_prefetch = "prefetch" in request.headers.get("Sec-Purpose", "")
+        if request.method not in ("POST", "PUT", "GET") or is_prefetch:
+            return web.Response(status=405, text="use POST\n", headers={"Allow": "POST, PUT, GET"})
         status, why = await self._receive(request)
         if status != 200:
             report = self._feed.bad if status == 401 else self._feed.dropped
             report(f"a request from {request.remote} was refused: {why}")
-        headers = {401: {"WWW-Authenticate": 'Basic realm="shoal"'}, 503: {"Retry-After": "1"}}
+        headers = {
+            200: {"Cache-Control": "no-store"},  # or a proxy might answer the next GET itself
+            401: {"WWW-Authenticate": 'Basic realm="shoal"'},
+            503: {"Retry-After": "1"},
+        }
         return web.Response(status=status, text=f"{why}\n", headers=headers.get(status))
 
     async def _receive(self, request: "web.Request") -> tuple[int, str]:

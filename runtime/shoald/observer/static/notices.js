@@ -23,7 +23,8 @@ function fill(list, items, name, keyOf, render) {
 }
 
 /** Whether what an alert told of is shown by a notice of its own. */
-function isCovered({ topic }, { hive, failing, failed_actions }) {
+function isCovered({ topic }, { hive, failing, failing_captures, failed_actions }) {
+  if (failing_captures.some(({ capture }) => topic === `capture.${capture}`)) return true;
   if (topic === "hive" && hive?.connected === false) return true;
   return failing.includes(topic) || failed_actions.some(({ action }) => [`action.${action}`, `retrying.${action}`].includes(topic));
 }
@@ -45,12 +46,17 @@ function alerts(status) {
     }));
 }
 
-function troubles({ hive, processes, failing, failed_actions }) {
+function troubles({ hive, processes, failing, failing_captures, failed_actions }) {
   return [
     ...(hive && !hive.connected ? [{ key: "hive", title: "Cut off from the hive", text: hive.error }] : []),
     ...processes
       .filter(({ name }) => failing.includes(name))
       .map(({ name, error }) => ({ key: `down ${name}`, title: link(`process:${name}`, `${name} is down`), text: error })),
+    ...failing_captures.map(({ capture, message }) => ({
+      key: `capture ${capture}`,
+      title: link(`process:capture.${capture}`, `${capture} is failing`),
+      text: message,
+    })),
     ...failed_actions.map(({ action, task, message, retrying }) => ({
       key: `action ${action}`,
       title: link(`task:${task}`, `${action} ${retrying ? "is failing" : "failed"}`),
