@@ -1,11 +1,12 @@
 """The soak: everything together under load, to see whether anything grows without end.
 
-    python -m tests.daemon.soak 30m
+    python -m tests.daemon.soak 70m
 
 The first half has a kill or a reload every few seconds. A restart would hide a leak, so the second
 half reloads and kills only the detector and one capture. A measure has levelled off if its peak in
 the last sixth of the run is close to that in the sixth before. Caches and histories take some
-minutes to fill, so a run under ten minutes reports growth and does not fail for it.
+minutes to fill, so a run under ten minutes reports growth and does not fail for it. The journal
+takes an hour, so it is judged apart, by the minutes that the run has beyond that.
 
 It needs redis-server and mosquitto, and asks the model at SHOAL_TEST_LLM_URL if that is set.
 """
@@ -40,7 +41,7 @@ JUDGED_FROM_SECONDS = 600
 SLACK = 1.01
 NOISE = {"MiB": 1.0, "descriptors": 4, "threads": 2, "keys": 100}  # allowed on top of SLACK
 JOURNAL = "state journal.db"
-JOURNAL_FILLS_SECONDS = 3600  # so long are the tasks of actions remembered
+JOURNAL_FULL_MINUTES = 62  # the tasks of actions are remembered for an hour, and then pruned
 PRUNED_WITHIN_SECONDS = 180
 MIB = 2**20
 
@@ -80,13 +81,18 @@ class Peaks(threading.Thread):
     def __init__(self, daemon, hive, seconds):
         super().__init__(daemon=True)
         self.sixths = defaultdict(lambda: [0] * 6)
+        self.journal = defaultdict(float)  # its peak in each minute
         self._daemon, self._hive, self._seconds = daemon, hive, seconds
 
     def run(self):
         began = time.monotonic()
         while (sixth := int(6 * (time.monotonic() - began) / self._seconds)) < 6:
             for measure, amount in measures(self._daemon, self._hive).items():
-                self.sixths[measure][sixth] = max(self.sixths[measure][sixth], amount)
+                if measure[0] == JOURNAL:
+                    peaks, at = self.journal, int(time.monotonic() - began) // 60
+                else:
+                    peaks, at = self.sixths[measure], sixth
+                peaks[at] = max(peaks[at], amount)
             time.sleep(1)
 
 
@@ -110,15 +116,13 @@ def disturb(daemon, config, seconds, chance):
     return done
 
 
-def report_growth(sixths, seconds):
+def report_growth(sixths):
     """Print the peaks, and return the measures that are still growing."""
     growing, constant = [], 0
     print(f"{'peak in each sixth of the run':40}" + "".join(f"{n:9}" for n in range(1, 7)))
     for (what, unit), peaks in sorted(sixths.items(), key=lambda item: item[0][::-1]):
         if peaks[5] <= peaks[4] * SLACK + NOISE[unit]:
             verdict = "level"
-        elif what == JOURNAL and seconds * 4 / 6 < JOURNAL_FILLS_SECONDS:
-            verdict = "growing, as it must for an hour"
         else:
             verdict = "GROWING"
             growing.append(f"{what}, {unit}: still growing")
@@ -129,6 +133,19 @@ def report_growth(sixths, seconds):
         print(f"{f'{what}, {unit}':40}{figures}  {verdict}")
     print(f"{constant} more measures did not change.")
     return growing
+
+
+def report_journal(minutes):
+    """Print its size, and return a fault if it kept a fifth of its pace after it had filled."""
+    sizes = list(minutes.values())
+    print("The journal's MiB in each minute:", *(f"{size:.1f}" for size in sizes))
+    if len(sizes) < JOURNAL_FULL_MINUTES + 5:
+        print("That is too short a run for it to level off.")
+        return []
+    full, later = sizes[JOURNAL_FULL_MINUTES], len(sizes) - 1 - JOURNAL_FULL_MINUTES
+    before, after = (full - sizes[0]) / JOURNAL_FULL_MINUTES, (sizes[-1] - full) / later
+    print(f"It grew by {before:.2f} MiB a minute as it filled, and then by {after:.2f}.")
+    return ["the journal: still growing"] if after > before / 5 else []
 
 
 def unpruned(daemon):
@@ -150,8 +167,10 @@ def soak(directory, name, seconds, seed):
             peaks.join()
         with suppress(AssertionError):  # what is missing is counted below
             eventually(lambda: len(alerts(directory)) >= len(load.fatal))
+            eventually(lambda: daemon.board.get("numbers.counted") == load.items)
+        missed = load.items - daemon.board.get("numbers.counted", 0)
         status, structure = daemon.stop(), daemon.board.check()
-    growing = report_growth(peaks.sixths, seconds)
+    growing = report_growth(peaks.sixths) + report_journal(peaks.journal)
     written, due = Counter(message for message, _ in alerts(directory)), Counter(load.fatal)
     troubles = Counter(
         (record["level"], re.sub(r"[\da-f]*\d[\da-f]*", "#", record["message"])[:120])
@@ -163,12 +182,14 @@ def soak(directory, name, seconds, seed):
         print(f"{times:6} {level}: {message}")
     print(
         f"\n{format_duration(seconds)}, {done['kills']} kills, {done['reloads']} reloads: "
-        f"{due.total()} fatal lines, {load.tasks} tasks, {load.plans} plans. "
+        f"{due.total()} fatal lines, {load.tasks} tasks, {load.plans} plans, "
+        f"{load.items} stream items, {load.approvals} approvals. "
         f"board.check(): {structure or 'clean'}"
     )
     counted = {
         "fatal lines were lost": (due - written).total(),
         "fatal lines were written twice": (written - due).total(),
+        "stream items came after one that was missed": missed,
         "expired tasks were left in the journal": unpruned(daemon),
         "errors were logged": sum(n for (level, _), n in troubles.items() if level != "warning"),
         "was the daemon's exit status": status,

@@ -1,4 +1,4 @@
-"""The world around the soaked daemon: its servers, and ten times the examples' input."""
+"""The world around the soaked daemon: its servers, and its input."""
 
 import os
 import random
@@ -15,10 +15,11 @@ import numpy as np
 from paho.mqtt.client import CallbackAPIVersion, Client
 
 from shoal import TaskBus, TaskFailed, plans
+from shoald import approval_client
 from tests.capture.test_mqtt import Broker
 from tests.hive.servers import Redis
 
-FRAMES_A_SECOND = 250
+FRAMES_A_SECOND = 50
 KEEP_SECONDS = 60.0
 PATIENCE = 50.0  # for a task: a killed worker's lease may have to lapse
 LOG_BYTES = 1 << 20
@@ -75,9 +76,11 @@ class Load:
         self._sensors.connect("127.0.0.1", mqtt_port)
         self._bus = TaskBus(board, keep=KEEP_SECONDS)
         self._chains = deque()
+        self._numbers = board.stream("numbers", readers=["counter"])
+        self.items = self.approvals = 0
         self._stopping = threading.Event()
         periods = {self._write_log: 0.1, self._submit: 0.05, self._plan: 1, self._live: 0.5}
-        periods[self._browse] = 1
+        periods |= {self._browse: 1, self._stream: 0.05, self._approve: 5}
         self._threads = [threading.Thread(target=self._repeat, args=p) for p in periods.items()]
 
     def __enter__(self):
@@ -140,6 +143,15 @@ class Load:
         with suppress(plans.PlanError):  # refused at once, while its workers are down
             assert plans.run(self._bus, plan, timeout=PATIENCE) == dict.fromkeys("ab", 2 * number)
             self.plans += 1
+
+    def _stream(self, _):
+        self._numbers.put(self.items, timeout=PATIENCE)
+        self.items += 1
+
+    def _approve(self, _):
+        for request in approval_client.waiting(self._board):
+            approval_client.approve(self._board, request["id"], "soak")
+            self.approvals += 1
 
     def _live(self, number):
         """A person who comes and goes, in a house with sensors."""

@@ -1,4 +1,4 @@
-"""The soaked daemon's own code: a source, two handlers, and a detector."""
+"""The soaked daemon's own code: two sources, two handlers, a detector and a reader."""
 
 import asyncio
 import math
@@ -13,6 +13,23 @@ def wave():
     while True:
         yield math.sin(time.time() * 2) + random.gauss(0, 0.05) + 5 * (random.random() < 0.001)
         time.sleep(0.02)
+
+
+def orders():
+    """Each comes twice, and a new customer comes every two seconds."""
+    while True:
+        tick = int(10 * time.time())
+        yield from [{"id": tick, "customer": tick // 20}] * 2
+        time.sleep(0.1)
+
+
+def count_items():
+    """Keeps the highest number below which the stream has missed none."""
+    board = Blackboard(os.environ["SHOAL_BOARD"], create=False)
+    with board.stream("numbers", readers=["counter"]).reader("counter") as numbers:
+        for number in numbers:
+            if number == board.get("numbers.counted", 0):
+                board.set("numbers.counted", number + 1)
 
 
 async def stage(task):
