@@ -16,7 +16,7 @@ from shoal.decide import own_functions
 from shoal.decide.engine import Engine
 from shoal.decide.explain import explain, explain_digest
 from shoal.decide.governor import ANNOYANCE, EVERYTHING
-from shoal.decide.instance import QUIET, Firing, load_firings, load_states
+from shoal.decide.instance import QUIET, Firing, load_firings, load_states, load_values
 from shoal.decide.policy import Policy, Rule
 from shoal.decide.saved_state import SavedState, without_quiet_values
 from shoal.decide.topic_history import TOPIC_GROUP
@@ -104,7 +104,8 @@ def acknowledge(board: Board, rule: str, who: str, key: str | None = None) -> li
         elif rules[rule].on == "each":
             why = f"{rule} acts for each event, and never stays firing"
         else:
-            why = f"{rule} is not firing" + (f' for "{key}"{nearest(key, every)}' if key else "")
+            why = f"{rule} is not firing" + (f' for "{key}"' if key else "")
+            why += f", only for {', '.join(sorted(every)[:5])}" * any(every)
         raise ShoalError(f"there is nothing to acknowledge: {why}")
     latest = max(firing.since for firing in pending.values())
     board.set(rule_keys.INBOX, ["ack", rule, key or None, who, float(latest)])
@@ -113,6 +114,13 @@ def acknowledge(board: Board, rule: str, who: str, key: str | None = None) -> li
 
 def firings(board: Board, rule: Rule) -> dict[str, Firing]:
     return load_firings(rule, SavedState(rule_keys.read_state(board, "firing")))
+
+
+def instance_keys(board: Board, rule: Rule) -> set[str]:
+    """The values of `by` that the rule holds now, or the keys of its `for_each`."""
+    kinds = (rule_keys.read_state(board, kind) for kind in ("value", "pending", "firing"))
+    saved = SavedState({name: entry for kind in kinds for name, entry in kind.items()})
+    return load_values(rule, saved).union(board.keys(rule.for_each) if rule.for_each else ())
 
 
 def rule_states(board: Board) -> list[Record]:
@@ -174,10 +182,12 @@ def _load_functions(path: Path, policy: Policy) -> dict[str, Callable[..., Any]]
     return app.code
 
 
-def explain_rule(board: Board, name: str, limit: int | None = None) -> list[Record]:
-    """Each instance, or the `limit` most active, explained by a copy of the running engine."""
+def explain_rule(
+    board: Board, name: str, limit: int | None = None, key: str | None = None
+) -> list[Record]:
+    """Each instance, that of `key`, or the `limit` most active, by a copy of the engine."""
     engine = _engine_copy(board, name)
-    instances = list(engine.rules[name].instances.values())
+    instances = [each for each in engine.rules[name].instances.values() if key in (None, each.key)]
     if limit is not None:
         instances.sort(key=lambda each: (not each.firing, not each.has_progress))
     with time_limit.enforced():

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,22 +20,28 @@ from shoald.cli._options import (
 )
 from shoald.process import keys as daemon_keys
 
+if TYPE_CHECKING:
+    from shoal.board import Board
+    from shoal.decide.policy import Rule
+
 Record = dict[str, Any]
 
 _LISTED = 20
 
 
 @click.command()
-@click.argument("subject", metavar="[RULE|ID]", required=False)
+@click.argument("subject", metavar="[RULE[:VALUE]|ID]", required=False)
+@click.argument("value", metavar="", required=False)
 @board_option
 @json_option
-def why(subject: str | None, board_name: str | None, as_json: bool) -> None:
+def why(subject: str | None, value: str | None, board_name: str | None, as_json: bool) -> None:
     """Explain a decision, or why a rule is not firing now. Alone, list the latest decisions.
 
-    The first four or more characters of an ID will do, if no other id has them.
+    VALUE is one value of the rule's `by`, or one key of its `for_each`, and '*:VALUE' is that in
+    every rule. The first four or more characters of an ID will do, if no other id has them.
     """
     from shoald import rule_client
-    from shoald.fields import nearest
+    from shoald.queries import rules as queries
 
     board = open_board(board_name)
     policy = rule_client.running_policy(board)
@@ -46,21 +52,50 @@ def why(subject: str | None, board_name: str | None, as_json: bool) -> None:
     if subject is None:
         latest = rule_client.recent_decisions(board)[:_LISTED]
         return print_json(latest) if as_json else _print_decisions(latest)
-    if subject not in rules:
-        if (record := rule_client.find_decision(board, subject)) is None:
-            raise ShoalError(f'there is no rule or decision "{subject}"{nearest(subject, rules)}')
+    name, key = _rule_and_value(subject, value)
+    if name not in rules and not (name == "*" and key):
+        if key or (record := rule_client.find_decision(board, subject)) is None:
+            hint = queries.suggestion(board, subject)
+            raise ShoalError(f'there is no rule or decision "{name}"{hint}')
         return print_json(record) if as_json else _print(_about_decision(record))
-    instances = rule_client.explain_rule(board, subject)
-    decisions = rule_client.recent_decisions(board)
-    latest = [record for record in decisions if record["rule"] == subject][:5]
+    unseen = key and queries.about_unseen(board, name, key)
+    if name == "*" and unseen:
+        raise ShoalError(unseen)
+    for each in queries.rules_with(board, key) if name == "*" and key else [name]:
+        _explain_rule(board, rules[each], key, as_json)
+    if unseen and not as_json:
+        _print([f"  {unseen}"])
+
+
+def _rule_and_value(subject: str, value: str | None) -> tuple[str, str | None]:
+    """From RULE:VALUE, as a notice's topic spells it, or from two words."""
+    name, _, key = subject.partition(":") if value is None else (subject, "", value)
+    return name, key or None
+
+
+def _explain_rule(board: "Board", rule: "Rule", key: str | None, as_json: bool) -> None:
+    from shoald import rule_client
+    from shoald.queries.rules import blind_spots
+
+    instances = rule_client.explain_rule(board, rule.name, key=key)
+    latest = [
+        record
+        for record in rule_client.recent_decisions(board)
+        if record["rule"] == rule.name and key in (None, record["key"], *record.get("group", ()))
+    ][:5]
+    warnings = blind_spots(board, rule)
     if as_json:
-        return print_json({"rule": subject, "instances": instances, "decisions": latest})
+        found = {"instances": instances, "decisions": latest, "warnings": warnings}
+        return print_json({"rule": rule.name, **found})
     if daemon_keys.DAEMON not in board:
         click.echo("The daemon is not running, so no rule can fire. This is how it was left.")
+    for warning in warnings:
+        _print([f"warning: {warning}"])
     if not instances:
-        rule = rules[subject]
-        lack = f"it holds no value of {rule.by}" if rule.by else f"no key matches {rule.for_each}"
-        _print([f"{subject} is not firing: {lack}"])
+        lack = f"no key matches {rule.for_each}" if key is None else "there is no such key"
+        if rule.by:
+            lack = f"it holds no {'such ' * bool(key)}value of {rule.by}, as it drops idle ones"
+        _print([f"{rule.name}{f' for {key}' if key else ''} is not firing: {lack}"])
     instances.sort(
         key=lambda instance: ["firing", "pending", "unknown", "quiet"].index(instance["state"])
     )
@@ -86,12 +121,18 @@ def _print_decisions(records: list[Record]) -> None:
                 r["time"][:19].replace("T", " "),
                 r["rule"],
                 r["outcome"],
-                "" if r["outcome"] == "acknowledged" else r["action"],
+                _actions_of(r),
                 " ".join(r["message"][:100].split("\n")),
             )
             for r in reversed(records)
         ],
     )
+
+
+def _actions_of(record: Record) -> str:
+    if record["outcome"] == "acknowledged":
+        return ""
+    return f"{record['action']}" + (f", so {record['exhausted']}" if "exhausted" in record else "")
 
 
 def _inputs(inputs: Record) -> Iterator[str]:
@@ -142,18 +183,30 @@ def _about_instance(instance: Record) -> Iterator[str]:
 
 
 @click.command()
-@click.argument("rule")
-@click.argument("key", required=False)
+@click.argument("subject", metavar="RULE[:VALUE]")
+@click.argument("value", metavar="", required=False)
 @click.option("--by", "who", metavar="NAME", help="Who acknowledges it. Default: your login name.")
 @board_option
-def ack(rule: str, key: str | None, who: str | None, board_name: str | None) -> None:
-    """Acknowledge a firing RULE, or one KEY of it: no more reminders, and no escalation."""
+def ack(subject: str, value: str | None, who: str | None, board_name: str | None) -> None:
+    """Acknowledge a firing: no more reminders, and no escalation.
+
+    VALUE is one value of the rule's `by`, or one key of its `for_each`, and '*:VALUE' is that in
+    every rule.
+    """
+    from shoald import rule_client
     from shoald.queries import rules
 
-    if key is None and ":" in rule:  # as a notice's topic spells it
-        rule, key = rule.split(":", 1)
     board, who = open_board(board_name), login_name() if who is None else who
-    _print([rules.acknowledge(board, rule, who, key)])
+    name, key = _rule_and_value(subject, value)
+    known, names = rule_client.running_policy(board).rules, [name]
+    if name == "*" and key:
+        firings = {rule.name: rule_client.firings(board, rule).get(key) for rule in known}
+        if not (names := [n for n, each in firings.items() if each and not each.acknowledged]):
+            raise ShoalError(f'there is nothing to acknowledge: no firing for "{key}" awaits that')
+    elif all(rule.name != name for rule in known):
+        raise ShoalError(f'there is no rule "{name}"{rules.suggestion(board, subject)}')
+    for each in names:
+        _print([rules.acknowledge(board, each, who, key)])
 
 
 @click.command()
@@ -172,17 +225,30 @@ def feedback(decision_id: str, kind: str, board_name: str | None) -> None:
 
 
 @click.command()
-@click.argument("topic", required=False)
+@click.argument("topic", metavar="[RULE[:VALUE]|TOPIC]", required=False)
+@click.argument("value", metavar="", required=False)
 @click.option("--for", "seconds", type=DURATION, default="24h", help="How long. Default: 24h.")
 @click.option("--off", is_flag=True, help="Lift the mute; with no TOPIC, lift them all.")
 @board_option
-def mute(topic: str | None, seconds: float, off: bool, board_name: str | None) -> None:
-    """Hold the notices on a TOPIC or of a rule, or all of them, even the urgent."""
+def mute(
+    topic: str | None, value: str | None, seconds: float, off: bool, board_name: str | None
+) -> None:
+    """Hold the notices of a rule or on a topic, or all of them, even the urgent.
+
+    VALUE is one value of the rule's `by`, such as a host, or one key of its `for_each`.
+    '*:VALUE' mutes it in every rule.
+    """
     from shoald import rule_client
     from shoald.queries import rules
 
     board, seconds = open_board(board_name), 0.0 if off else seconds
-    if topic and not off and (warning := rules.check_topic(board, topic)):
+    topic, warning = f"{topic}:{value}" if value else topic, None
+    muted = [each["topic"] or "everything" for each in rules.holds(board) if each["kind"] == "mute"]
+    if topic and not off:
+        warning = rules.check_topic(board, topic)
+    elif topic and topic not in muted:
+        warning = f'"{topic}" has no mute of its own; these do: {", ".join(muted) or "none"}'
+    if warning:
         click.echo(printable(f"shoal: warning: {warning}"), err=True)
     rule_client.mute(board, topic, seconds)
     _print([rules.confirmed(board, rules.mute_effect(board, topic, seconds))])

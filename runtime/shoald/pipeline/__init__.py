@@ -122,6 +122,7 @@ def _rule_settings(config: Config, written: Mapping[str, CapturedKeys]) -> RuleS
         heartbeat=config.heartbeat,
         fusion=llm and Fusion(**{name: getattr(llm, name) for name in Fusion.__struct_fields__}),
         events=frozenset(name for name, keys in written.items() if keys.are_events),
+        error_keys={name: keys.error for name, keys in written.items() if keys.error},
         seed=config.name,
         functions=config.app.functions,
     )

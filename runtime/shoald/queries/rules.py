@@ -3,8 +3,12 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from difflib import get_close_matches
+from itertools import islice
 
 from shoal.board import Board
+from shoal.decide.expression import Expression
+from shoal.decide.governor import EVERY_RULE
 from shoal.decide.policy import Policy, Rule
 from shoal.errors import ShoalError
 from shoal.units import format_duration
@@ -12,6 +16,7 @@ from shoald import rule_client
 from shoald.fields import nearest
 from shoald.process import keys as daemon_keys
 from shoald.process import rule_keys
+from shoald.process.capture_keys import failing_captures
 from shoald.rule_client import Record
 
 LISTED = 20
@@ -61,18 +66,89 @@ def holds(board: Board) -> list[Record]:
     ]
 
 
+def rules_with(board: Board, key: str) -> list[str]:
+    """Those that have an instance for it now, or have lately decided on one."""
+    decided = {r["rule"] for r in rule_client.recent_decisions(board) if r.get("key") == key}
+    return [
+        rule.name
+        for rule in rule_client.running_policy(board).rules
+        if (rule.by or rule.for_each)
+        and (rule.name in decided or key in rule_client.instance_keys(board, rule))
+    ]
+
+
+def suggestion(board: Board, word: str) -> str:
+    """The end of a message about a word that names no rule. It never offers another value."""
+    rules = rule_client.running_policy(board).rules
+    if names := rules_with(board, word):
+        return (
+            f'; for that value write "{names[0]}:{word}", or "{EVERY_RULE}:{word}" for every rule'
+        )
+    name, colon, key = word.partition(":")
+    if near := get_close_matches(name[:100], [rule.name for rule in rules], n=1):
+        return f'; did you mean "{near[0]}{colon}{key}"?'
+    if not colon and any(rule.by or rule.for_each for rule in rules):
+        return f'; a value of `by` or `for_each` is named as in "{EVERY_RULE}:{word}"'
+    return ""
+
+
+def about_unseen(board: Board, name: str, key: str) -> str | None:
+    """Raise if the rule has no instances. Return a caution if it has none for `key` now."""
+    rules = rule_client.running_policy(board).rules
+    rules = tuple(r for r in rules if name in (EVERY_RULE, r.name) and (r.by or r.for_each))
+    who = "no rule has" if name == EVERY_RULE else f"{name} has no"
+    if not rules:
+        raise ShoalError(f'{who} `by` or `for_each`, so there is no instance "{key}"')
+    known = {each for rule in rules for each in rule_client.instance_keys(board, rule)}
+    names = {rule.name for rule in rules}
+    known |= {
+        r["key"] for r in rule_client.recent_decisions(board) if r["rule"] in names and r["key"]
+    }
+    if key in known:
+        return None
+    near = get_close_matches(key[:200], islice(known, 10_000), n=1, cutoff=0.85)
+    who = "no rule has" if name == EVERY_RULE else f"{name} has not"
+    return f'{who} seen "{key}" lately' + "".join(
+        f', only "{each}", which is like it' for each in near
+    )
+
+
+def blind_spots(board: Board, rule: Rule) -> list[str]:
+    """A line for each failing capture that the rule reads."""
+    if not (failing := failing_captures(board)):
+        return []
+    with rule_client.own_functions_of(board, rule_client.running_policy(board)):
+        keys = {
+            key
+            for text in (rule.when, rule.clear, rule.by)
+            if text
+            for key in Expression(text).keys
+        }
+    read = {key.partition(".")[0] for key in (*keys, *rule.triggers, rule.for_each or "")}
+    return [
+        f"the capture {name} is failing: {last['message']}"
+        for name, last in failing.items()
+        if name in read
+    ]
+
+
 def check_topic(board: Board, topic: str) -> str | None:
     """Raise if nothing can have the topic. Return a warning if only nothing has had it yet."""
     policy = rule_client.running_policy(board)
-    names = {rule.name for rule in policy.rules}
-    names |= {record["topic"] for record in rule_client.recent_decisions(board)}
-    names |= {"digest"} if policy.governor.digest else set()
-    if names & {topic, topic.partition(":")[0]}:
+    rules = {rule.name: rule for rule in policy.rules}
+    topics = {record["topic"] for record in rule_client.recent_decisions(board)}
+    topics |= {rule.topic for rule in policy.rules}
+    if topic in rules or topic in topics or (topic == "digest" and policy.governor.digest):
         return None
+    name, _, key = topic.partition(":")
+    rule, has_own_topics = rules.get(name), any(rule.topic for rule in policy.rules)
+    if key and (name == EVERY_RULE or (rule and (rule.by or rule.for_each or not has_own_topics))):
+        return about_unseen(board, name, key)
     unknown = f'no rule has the topic "{topic}"'
-    if not any(rule.topic for rule in policy.rules):  # whose topics are made as it fires
-        raise ShoalError(unknown + nearest(topic, names))
-    return f"{unknown} yet{nearest(topic, names)}"
+    if not has_own_topics:  # which are made as a rule fires
+        raise ShoalError(unknown + suggestion(board, topic))
+    own = [each for each in topics if each and each.partition(":")[0] not in rules]
+    return f"{unknown} yet{nearest(topic, own) or suggestion(board, topic)}"
 
 
 def mute_effect(board: Board, topic: str | None, seconds: float) -> str:
@@ -81,6 +157,7 @@ def mute_effect(board: Board, topic: str | None, seconds: float) -> str:
         return f"{what} is unmuted"
     policy = rule_client.running_policy(board)
     meant = {(topic or "").partition(":")[0]}
+    meant |= {r.name for r in policy.rules if EVERY_RULE in meant and (r.by or r.for_each)}
     meant |= {r["rule"] for r in rule_client.recent_decisions(board) if r["topic"] == topic}
     muted = [
         rule for rule in policy.rules if not topic or rule.name in meant or rule.topic == topic

@@ -190,7 +190,7 @@ class ValueRouter(RuleInstance):
             value = value if type(value) is str else to_json(value)
             return _key_of(value), value
         except Exception as error:
-            self.report(error)
+            self.report(error, "by")
             return "", None
 
     def _route(self) -> ValueInstance | None:

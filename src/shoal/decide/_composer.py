@@ -45,6 +45,8 @@ class Composer:
     ) -> Notice:
         notice = compose(instance, cause, self.score(instance, part))
         notice.part = part
+        if instance.firing and not instance.is_each:
+            self._fill_in(notice, instance, instance.firing.part(part))
         if instance.rule.learn:
             self._learning.describe(notice, instance, cause)
         if shorten(notice, self.notice_bytes):
@@ -52,10 +54,16 @@ class Composer:
             instance.report(OverflowError(why))
         return notice
 
+    def _fill_in(self, notice: Notice, instance: RuleInstance, part: Firing | None) -> None:
+        """A later notice of a firing repeats what was said, rather than say "unknown"."""
+        earlier, template = part and (part.message or part.sent), instance.compiled.message
+        if earlier and template and not template.is_known(instance):
+            notice.message = earlier
+
     def compose_later(self, instance: RuleInstance, name: str | None, part: Firing) -> Notice:
-        """A waiting notice, with fresh values unless they are unknown by now."""
+        """A waiting notice, with fresh values unless those no longer show what it fired for."""
         notice = self.compose(instance, None, name)
-        if part.message and (instance.carried or instance.test(instance.when) is None):
+        if part.message and (instance.carried or not instance.test(instance.when)):
             notice.message, notice.topic = part.message, part.topic
         return notice
 

@@ -71,7 +71,8 @@ def _add_counts(counts: dict[str, int], more: dict[str, int]) -> None:
 class DailyDigest:
     """It tells of the notices that were held and lost, and once of each that is still held.
 
-    One that was held and then sent is left out. A digest that is late, held or has failed loses
+    A held notice for the digest's own action needs no other, if the digest shows all of it. One
+    that was held and then sent is left out. A digest that is late, held or has failed loses
     nothing: what it was to say is in the next one that goes out.
     """
 
@@ -90,12 +91,13 @@ class DailyDigest:
         self.is_due, self._is_held, self._last_id, self._last = convert(
             state, tuple[bool, bool, str, _Tally]
         )
-        # Last of all, so that what quiet hours release at the same instant is not called held.
+        # It falls due first of all, to keep back what it can stand for. It is sent last of all, so
+        # that the rest of what quiet hours release at the same instant is not called held.
         self._timer = Timer((inf, "~digest"), self._send)
         hour, minute = map(int, settings.at.split(":"))
         daily = Rule(name="/digest", action="", schedule=f"{minute} {hour} * * *", catch_up=3 * DAY)
         self.schedule = ScheduleTimer(
-            daily, len(compiled), clock, saved, self._fall_due, lambda: False, lambda *_: None
+            daily, -1, clock, saved, self._fall_due, lambda: False, lambda *_: None
         )
         self.retry()
 
@@ -122,9 +124,42 @@ class DailyDigest:
     def _fall_due(self) -> None:
         self.is_due = True
         self._save()
+        for instance, part in self._replaceable():
+            self._notifier.wait(instance, part, "governor", None)
         self.retry()
 
+    def _replaceable(self) -> list[tuple[RuleInstance, Firing]]:
+        """The firings' notices that only the hour or an allowance keeps from its action."""
+        notifier, found = self._notifier, []
+        for instance, part, action in self._still_held():
+            rule, key = instance.rule, instance.key
+            is_plain = len(part.message) <= LINE_CHARACTERS and not (rule.attach or rule.urgent)
+            is_escalation = instance.firing and part is instance.firing.escalation
+            if (
+                action == self._action
+                and part.waiting == "governor"
+                and is_plain
+                and not (is_escalation or notifier.inhibitor(rule.name, key))
+                and not notifier.governor.is_unwanted(rule.name, part.topic, key)
+            ):
+                found.append((instance, part))
+        return found
+
     def _send(self) -> None:
+        replaceable = self._replaceable()
+        self._try_to_send(replaceable)
+        for instance, part in replaceable:
+            if part.waiting and part.due is None:
+                self._notifier.wait(instance, part, "governor", self._clock.now)
+
+    def _replace(self, instance: RuleInstance, part: Firing) -> None:
+        notice = standalone(instance.rule.name, part.topic, part.message, {})
+        part.last = f"act ({self._last_id}): it was in the digest"
+        if instance.rule.cooldown:
+            self._notifier.begin_cooldown(instance, notice)
+        self._notifier.mark_sent(instance, part, notice, self._action)
+
+    def _try_to_send(self, replaceable: list[tuple[RuleInstance, Firing]]) -> None:
         notifier, tally = self._notifier, self._tally()
         if message := self._text(tally):
             notice = standalone(DIGEST, DIGEST, message, notifier.composer.inputs_for(self._action))
@@ -136,6 +171,9 @@ class DailyDigest:
                 return self._clock.set(self._timer, held[1])
             self._last_id = notifier.limiter.deliver(notice, verdict)["id"]
             self._last, self._lost = tally, _Tally()
+            for instance, part in replaceable:
+                if " ".join(part.message.split()) in notice.message:
+                    self._replace(instance, part)
             for instance, part, _ in self._still_held():
                 part.is_in_digest = True
                 instance.save_firing()
@@ -182,7 +220,7 @@ class DailyDigest:
     def _line(self, topic: _Topic) -> str:
         text, count = " ".join(topic.message.split()), max(topic.counts.values())
         text = text if text.startswith(topic.rule) else f"{topic.rule}: {text}"
-        notes = [f"{count:,} times"] * (count > 1) + ["still held"] * topic.is_still_held
+        notes = [f"{count:,} times"] * (count > 1) + ["still firing"] * topic.is_still_held
         return f"{self._clock.local(topic.time):%a %R} {text}" + f" ({', '.join(notes)})" * bool(
             notes
         )

@@ -160,10 +160,11 @@ class NoticeGroups:
     ) -> bool:
         """A mute or a dislike of one instance's topic keeps it out of the group."""
         notifier, is_urgent = self._notifier, self._compiled[notice.rule].rule.urgent
+        has_own_topic = notice.topic != self.topic(notice.rule, notice.topic)
+        is_held = has_own_topic and notifier.governor.holds_topic(notice.topic, is_urgent)
         return (
             self._actions[verdict.action].disturbs
-            and notice.topic != self.topic(notice.rule, notice.topic)
-            and notifier.governor.holds_topic(notice.topic, is_urgent)
+            and (is_held or notifier.governor.mutes_instance(notice.rule, notice.key))
             and notifier.hold(notice, instance, part, verdict)
         )
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shoal.decide.saved_state import VOLATILE, SavedState, entry_name
-from shoal.decide.scope import UNKNOWN
+from shoal.decide.scope import INTERACTION, UNKNOWN
 
 if TYPE_CHECKING:
     from shoal.decide.instance import RuleInstance
 
 RECENT_VALUES = 10
 _WRITTEN = VOLATILE + "written"
+_AWAITED = "awaited"
 _LOST = VOLATILE + "lost"
 _SCALARS = (str, int, float, type(None))
 
@@ -46,12 +48,15 @@ class KeyCache:
         self.saved, self._started = saved, started
         self.by_key: dict[str, CachedKey] = {}
         self._written = saved.load_group(_WRITTEN)
+        # Since when each aged key has had no value. It outlives a reboot, or one would hide that.
+        self._awaited: dict[str, float] = saved.load_group(_AWAITED)
         # Keys that firings depend on, with no write since the reboot. True until a value is seen.
         self._lost: dict[str, bool] = saved.load_group(_LOST)
 
     def use(self, key: str) -> CachedKey:
         if (cached := self.by_key.get(key)) is None:
-            cached = self.by_key[key] = CachedKey(key, self._written.get(key, self._started))
+            time = self._written.get(key, self._awaited.get(key, self._started))
+            cached = self.by_key[key] = CachedKey(key, time)
             cached.needs_hook = key in self._lost
         cached.users += 1
         return cached
@@ -63,6 +68,7 @@ class KeyCache:
             self.note_return(cached, is_written=True)
             if cached.is_aged:
                 self.saved.delete(entry_name(_WRITTEN, cached.key))
+                self._stop_awaiting(cached.key)
 
     def load(self, cached: CachedKey, value: object, version: int, time: float) -> None:
         """Take a value from before the start. A saved time is surer than the board's stamp."""
@@ -105,14 +111,26 @@ class KeyCache:
     def note_write(self, cached: CachedKey) -> None:
         if cached.is_aged:
             self.keep_age(cached)
+            self._stop_awaiting(cached.key)
         if cached.recent is not None:
             # Anything deeper may hold an array, which would pin the board's memory.
             parts = cached.value.values() if isinstance(cached.value, dict) else (cached.value,)
             if all(isinstance(part, _SCALARS) for part in parts):
                 cached.recent.append((cached.time, cached.value))
 
-    def drop_unused_ages(self) -> None:
-        for key in self._written:
-            if key not in self.by_key or not self.by_key[key].is_aged:
-                self.saved.delete(entry_name(_WRITTEN, key))
+    def settle_ages(self) -> None:
+        """Once the values are loaded: drop the ages that no rule reads, and await absent keys."""
+        aged = {key: cached for key, cached in self.by_key.items() if cached.is_aged}
+        for key in self._written.keys() - aged.keys():
+            self.saved.delete(entry_name(_WRITTEN, key))
         self._written = {}
+        for key in self._awaited.keys() - aged.keys():
+            self._stop_awaiting(key)
+        for key, cached in aged.items():
+            if not (cached.exists or key in self._awaited or key == INTERACTION):
+                self._awaited[key] = cached.time
+                self.saved.put(entry_name(_AWAITED, key), partial(float, cached.time))
+
+    def _stop_awaiting(self, key: str) -> None:
+        if self._awaited.pop(key, None) is not None:
+            self.saved.delete(entry_name(_AWAITED, key))

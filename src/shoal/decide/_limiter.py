@@ -41,13 +41,13 @@ class Limiter:
         self.digest: DailyDigest | None = None  # which is told of what is lost
 
     def find_holds(
-        self, action: str, rule: str, topic: str, part: str | None = None
+        self, action: str, rule: str, topic: str, part: str | None = None, key: str | None = None
     ) -> tuple[NoticeHold | None, NoticeHold | None]:
         """What would hold the action now: the governor, and its own limit."""
         settings, by_governor = self._policy.actions[action], None
         if settings.disturbs:
             kind = self._kind_of(rule, part)
-            by_governor = self.governor.find_hold(settings.recipient, rule, topic, kind)
+            by_governor = self.governor.find_hold(settings.recipient, rule, topic, kind, key)
         return by_governor, self.limits.find_hold(action) if settings.limit else None
 
     def check_limits(
@@ -55,7 +55,7 @@ class Limiter:
     ) -> tuple[Wait, float] | None:
         """What holds the notice, and when to try again. A new hold is recorded."""
         by_governor, by_limit = self.find_holds(
-            verdict.action, notice.rule, notice.topic, notice.part
+            verdict.action, notice.rule, notice.topic, notice.part, notice.key
         )
         if not (hold := by_governor or by_limit):
             return None
@@ -66,8 +66,10 @@ class Limiter:
         self, rule: str, topic: str, message: str | None, action: str, held_by: Wait, count: int = 1
     ) -> None:
         """A held notice will never go out. It has no `message` if a digest has told of it."""
-        if held_by == "governor":
-            self.governor.lost(self._policy.actions[action].recipient, {rule: count})
+        actions, digest = self._policy.actions, self._policy.governor.digest
+        recipient = actions[action].recipient
+        if held_by == "governor" and not (digest and actions[digest.action].recipient == recipient):
+            self.governor.lost(recipient, {rule: count})  # for their next notice to mention
         if self.digest and message is not None:
             self.digest.add(rule, topic, message, action, count)
 
@@ -126,7 +128,7 @@ class Limiter:
         if is_limit and not self.limits.has_run_exhausted(action):
             exhausted = self._policy.actions[action].exhausted
         if exhausted and any(
-            holds := self.find_holds(exhausted, notice.rule, notice.topic, notice.part)
+            holds := self.find_holds(exhausted, notice.rule, notice.topic, notice.part, notice.key)
         ):
             exhausted, until = None, min(until, max(each.until for each in holds if each))
         if exhausted or is_new:

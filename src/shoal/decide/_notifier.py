@@ -147,7 +147,9 @@ class Notifier:
         topic = notice.topic
         if notice.rule in self._grouped:
             topic = self.groups.topic(notice.rule, topic)
-        return any(self.limiter.find_holds(verdict.action, notice.rule, topic, notice.part))
+        return any(
+            self.limiter.find_holds(verdict.action, notice.rule, topic, notice.part, notice.key)
+        )
 
     def _event_of(self, notice: Notice) -> tuple[object, ...]:
         return notice.rule, notice.key, notice.cause, notice.version, self._clock.now
@@ -287,6 +289,8 @@ class Notifier:
             is_stray = part.waiting == "group" and not self.groups.has(instance.rule, name, part)
             if is_stray or part.waiting in ("governor", "limit", "rule"):
                 part.due = self._clock.now
+            elif part.last and not part.waiting and name != ESCALATION:
+                part.due = self._reminder_time(instance, part)
         firing.sum_up()
         self.escalations.set_timer(instance)
 
@@ -311,8 +315,13 @@ class Notifier:
 
     def await_reminder(self, instance: RuleInstance, firing: Firing) -> None:
         firing.verdict, firing.deferrals, firing.message, firing.is_in_digest = None, 0, "", False
+        firing.settled = self._clock.present
+        self.wait(instance, firing, None, self._reminder_time(instance, firing))
+
+    def _reminder_time(self, instance: RuleInstance, part: Firing) -> float | None:
         whole, repeat = instance.firing, instance.rule.repeat
-        due = None
-        if repeat and whole and not whole.acknowledged and firing is not whole.escalation:
-            due = max(self._clock.present + repeat, instance.cooldown_end)
-        self.wait(instance, firing, None, due)
+        if not (repeat and whole) or whole.acknowledged or part is whole.escalation:
+            return None
+        if part.settled is None:  # format 1 did not keep it
+            return part.since + repeat if part.due is None else part.due
+        return max(part.settled + repeat, instance.cooldown_end)

@@ -23,6 +23,20 @@ def _of_numbers(function: Binary, symbol: str) -> Binary:
     return apply
 
 
+def dividing(function: Binary, by_window: bool) -> Binary:
+    """A share of nothing is unknown: 0 / 0, or anything over a window that has emptied."""
+
+    def apply(left: Any, right: Any) -> Any:
+        try:
+            return function(left, right)
+        except ZeroDivisionError:
+            if by_window or left == 0:
+                return UNKNOWN
+            raise
+
+    return apply
+
+
 _SEQUENCES = (str, bytes, list, tuple)
 
 ARITHMETIC: dict[type[ast.AST], Binary] = {

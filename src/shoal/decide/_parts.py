@@ -7,7 +7,7 @@ from shoal.decide.instance import ESCALATION, Firing, RuleInstance
 from shoal.decide.notice import Notice
 from shoal.decide.policy import ActionPolicy, Rule
 
-_PROGRESS = "due", "waiting", "deferrals", "verdict", "topic", "sent", "last", "message"
+_PROGRESS = "due", "waiting", "deferrals", "verdict", "topic", "sent", "last", "message", "settled"
 
 
 def action_of(compiled: CompiledRule, part: str | None) -> str:

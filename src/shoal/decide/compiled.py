@@ -70,7 +70,11 @@ class CompiledRule:
         self.rules_tested = self.when.rules.union(self.clear.rules if self.clear else ())
         self.read_directly = {key for part in parts for key in part.direct}
         self.read_directly.update(rule.attach, rule.context, self.action_keys)
-        keys.update(rule.triggers, self.by.keys if self.by else ())
+        tested = self.when.keys.union(self.clear.keys if self.clear else ())
+        self.error_keys = sorted(
+            policy.error_keys[key] for key in tested & policy.error_keys.keys()
+        )
+        keys.update(self.error_keys, rule.triggers, self.by.keys if self.by else ())
         keys.update(rule.attach, self.action_keys, rule.context if self.may_ask else ())
         self.keys = keys - {IT, IT_KEY, TIME_OF_DAY}  # what it reads, besides `for_each`
 

@@ -172,7 +172,7 @@ class Engine:
             self.clock.set(Timer((inf, "reboot"), self._on_settled), settled)
         else:
             self.saved.delete_unloaded()
-        self.cache.drop_unused_ages()
+        self.cache.settle_ages()
         if self.heartbeat:
             self.heartbeat.follow_user()
         self.llm_queue.dispatch()

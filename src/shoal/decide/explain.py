@@ -39,6 +39,7 @@ def explain(engine: Engine, instance: RuleInstance) -> dict[str, Any]:
         is_pending = truth and instance.has_progress
         state = "pending" if is_pending else "unknown" if truth is None else "quiet"
         why = [error or _not_firing(engine, instance, truth)]
+    why += _doubts(instance)
     why += _occasions(engine, instance)
     if not firing:
         if asked := engine.llm_queue.waiting(instance.rule.name):
@@ -53,6 +54,18 @@ def explain(engine: Engine, instance: RuleInstance) -> dict[str, Any]:
         "why": why,
         "inputs": abridged(notice.inputs, 1000),
     }
+
+
+def _doubts(instance: RuleInstance) -> list[str]:
+    """What it read that is not what it seems."""
+    found = [
+        f"{key} has no value, so its age is the time that the rules have waited for one"
+        for key, cached in sorted(instance.cached_keys.items())
+        if cached.is_aged and not cached.exists
+    ]
+    if error := instance.failed_reading():
+        found.append(f"the latest run failed, so nothing clears until one works: {error}")
+    return found
 
 
 def _occasions(engine: Engine, instance: RuleInstance) -> list[str]:
@@ -123,7 +136,9 @@ def _holds(
     notifier, rule = engine.notifier, instance.rule
     if rule.group and not notifier.governor.holds_topic(topic, rule.urgent):
         topic = notifier.groups.topic(rule.name, topic)
-    holds = notifier.limiter.find_holds(action_of(instance.compiled, part), rule.name, topic, part)
+    holds = notifier.limiter.find_holds(
+        action_of(instance.compiled, part), rule.name, topic, part, instance.key
+    )
     return [hold for hold in holds if hold]
 
 

@@ -29,7 +29,7 @@ from shoal.decide.scope import (
 from shoal.tables import CellReader
 from shoal.units import parse_duration
 
-__all__ = ["Expression", "ExpressionError", "check_key"]
+__all__ = ["Expression", "ExpressionError", "check_key", "has_window"]
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 60
@@ -70,6 +70,11 @@ def check_key(key: str) -> str:
     return key
 
 
+def has_window(node: ast.AST) -> bool:
+    called = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
+    return any(name in FUNCTIONS and Arg.WINDOW in FUNCTIONS[name].args for name in called)
+
+
 def _parse(text: str) -> ast.expr:
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"an expression has at most {MAX_LENGTH:,} characters")
@@ -81,17 +86,30 @@ def _parse(text: str) -> ast.expr:
     except (RecursionError, MemoryError):
         raise ExpressionError(f"an expression nests at most {MAX_DEPTH} deep") from None
     except (SyntaxError, ValueError) as error:
-        why = error.msg if isinstance(error, SyntaxError) else error
-        raise ExpressionError(
-            f"{text.strip()[:80]!r} is not an expression ({why}); the syntax is Python's, and "
-            'key("odd name") reaches a key that is not a dotted name'
-        ) from None
+        raise ExpressionError(_about_syntax(text, error)) from None
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
     if level:
         raise ExpressionError(f"an expression nests at most {MAX_DEPTH} deep")
     return tree
+
+
+def _about_syntax(text: str, error: SyntaxError | ValueError) -> str:
+    why, shown, lines = str(error), text.strip()[:80], text.split("\n")
+    if isinstance(error, SyntaxError):
+        why, number = error.msg, (error.lineno or 0) - 2  # a bracket's line comes first
+        line = lines[number] if 0 <= number < len(lines) else lines[-1]
+        at = (error.offset or 1) - 1 if 0 <= number < len(lines) else len(line)
+        why += f", at {line[at : at + 12]!r}" if line[at:].strip() else ", at its end"
+        shown = "…" * (at > 50) + line[max(0, at - 50) : at + 30] + "…" * (len(line) > at + 30)
+    hint = """the syntax is Python's, and key("odd name") reaches a key that is not a dotted name"""
+    if percent := re.search(r"(\d{1,9}(?:\.\d{1,9})?) ?%\s*(?:$|[)\]]|and\b|or\b)", text):
+        share = float(percent[1]) / 100
+        hint = f"for {percent[1]}% write {share:g} of a share, or {percent[1]} of a percentage"
+    elif span := re.search(r"""(?<![\w."'])\d+(?:ms|[smhd])\b(?!["'])""", text):
+        hint = f'a duration is in quotes, as in "{span[0]}"'
+    return f"{shown.strip()!r} is not an expression ({why}); {hint}"
 
 
 def _refuse(node: ast.AST, why: str) -> NoReturn:
@@ -189,6 +207,8 @@ class _Compiler:
                 operands = [self.compile(value) for value in node.values]
                 return _operators.junction(isinstance(node.op, ast.Or), operands)
             case ast.BinOp() if function := _operators.ARITHMETIC.get(type(node.op)):
+                if isinstance(node.op, ast.Div | ast.FloorDiv | ast.Mod):
+                    function = _operators.dividing(function, has_window(node.right))
                 return _operators.binary(
                     function, self.compile(node.left), self.compile(node.right)
                 )

@@ -257,9 +257,10 @@ _ROWS = (
         Age,
         grows_with_time=True,
         gives_seconds=True,
-        doc="""The seconds since the key's last write, or since start-up if there was none.
+        doc="""The seconds since the key's last write, or for which one has been awaited.
 
-        It may be compared with a duration, as in `age(door) > "5m"`.
+        It may be compared with a duration, as in `age(door) > "5m"`. A reboot starts the age of a
+        key again unless it is in `[board] persist`, or has had no value since the rules started.
         """,
     ),
     Function(

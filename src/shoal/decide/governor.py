@@ -19,6 +19,7 @@ from shoal.units import format_duration
 
 MODE = "user.mode"
 EVERYTHING = ""  # the topic of a mute that has none
+EVERY_RULE = "*"  # in place of RULE in a mute of RULE:KEY
 ANNOYANCE = {"like": 0.0, "dismiss": 0.5, "dislike": 1.0}
 
 # Only an ordinary notice is held by the ordinary allowances and the gap, or uses them. The others
@@ -50,6 +51,11 @@ def _by_rule(unsent: Unsent | int) -> Unsent:
     return unsent if isinstance(unsent, dict) else {"": unsent} if unsent else {}
 
 
+def _instance_names(rule: str, key: str | None) -> tuple[str, ...]:
+    """By which one instance is muted, whatever its topic."""
+    return (f"{rule}:{key}", f"{EVERY_RULE}:{key}") if key else ()
+
+
 class RecipientLimits:
     """The governor: how much each recipient has been disturbed, and whether one more may go out."""
 
@@ -70,14 +76,14 @@ class RecipientLimits:
         return (local.hour * 60 + local.minute - begin) % 1440 < (end - begin) % 1440
 
     def find_hold(
-        self, recipient: str, rule: str, topic: str, kind: NoticeKind
+        self, recipient: str, rule: str, topic: str, kind: NoticeKind, key: str | None = None
     ) -> NoticeHold | None:
         """The limit that would hold such a notice longest, if any would."""
         now = self._clock.present
         record = self._recipients.get(recipient) or _Recipient()
         holds = [
             NoticeHold(self._mutes[name], f'"{name}" is muted' if name else "everything is muted")
-            for name in (EVERYTHING, rule, topic)
+            for name in (EVERYTHING, rule, topic, *_instance_names(rule, key))
             if name in self._mutes
         ]
         if kind != "urgent":
@@ -88,6 +94,15 @@ class RecipientLimits:
             holds.append(NoticeHold(record.urgent[-most] + HOUR, f"{most} urgent notices an hour"))
         longest = max(holds, default=None)
         return longest if longest and longest.until > now else None
+
+    def is_unwanted(self, rule: str, topic: str, key: str | None) -> bool:
+        """Whether a person has muted or disliked such a notice in particular."""
+        is_muted = self.holds_topic(rule, is_urgent=True) or self.mutes_instance(rule, key)
+        return is_muted or self.holds_topic(topic, is_urgent=False)
+
+    def mutes_instance(self, rule: str, key: str | None) -> bool:
+        now = self._clock.present
+        return any(self._mutes.get(name, now) > now for name in _instance_names(rule, key))
 
     def holds_topic(self, topic: str, is_urgent: bool) -> bool:
         """Whether this very topic is muted or disliked."""

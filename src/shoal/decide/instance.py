@@ -81,6 +81,7 @@ class Firing(Struct, array_like=True, omit_defaults=True):
     acknowledged: tuple[str, float] | None = None  # by whom, and when
     message: str = ""  # of a notice that waits, in case its values are gone by then
     is_in_digest: bool = False  # a digest has told of the notice that is held
+    settled: float | None = None  # when its latest notice was sent or silenced
 
     def part(self, name: str | None) -> "Firing | None":
         if name is None:
@@ -150,8 +151,8 @@ class RuleInstance(Scope):
             for part in (compiled.value, compiled.urgency)
         )
         self.message, self.topic = (
-            None if part is None else part.bind(self, self.inputs, self.report)
-            for part in (compiled.message, compiled.topic)
+            None if part is None else part.bind(self, self.inputs, partial(self.report, field=name))
+            for name, part in (("message", compiled.message), ("topic", compiled.topic))
         )
         self.inputs.update({name: self.read(name) for name in compiled.action_keys})
         self.attached = {key if n == IT and key else n: self.read(n) for n in self.rule.attach}
@@ -349,13 +350,19 @@ class RuleInstance(Scope):
         try:
             return None if (value := condition()) is UNKNOWN else bool(value)
         except Exception as error:
-            self.report(error)
+            self.report(error, "clear" if self.clear and condition is not self.when else "when")
             return None
 
     def has_cleared(self, truth: bool | None) -> bool:
         """Whether a firing is over, given what `when` is."""
         is_over = bool(self.test(self.clear)) if self.clear else truth is False
+        is_over = is_over and not self.failed_reading()
         return self.carried.confirms(is_over) if self.carried else is_over
+
+    def failed_reading(self) -> str | None:
+        """Why a value that it reads is no reading, and so no good news, if one is not."""
+        errors = (self.read(key)() for key in self.compiled.error_keys)
+        return next((error for error in errors if isinstance(error, str) and error), None)
 
     @time_limited
     def fraction(self, part: Thunk | float, default: float) -> float:
@@ -365,12 +372,13 @@ class RuleInstance(Scope):
         try:
             value = number(part())
         except Exception as error:
-            self.report(error)
+            self.report(error, "value" if part is self.value else "urgency")
             return default
         return default if value is None else min(1.0, max(0.0, value))
 
-    def report(self, error: Exception) -> None:
+    def report(self, error: Exception, field: str = "") -> None:
         where = f"for {self.key}: " if self.key else ""
+        where += f"`{field}` fails: " if field else ""
         self._on_error(self.rule.name, f"{where}{str(error)[:200] or type(error).__name__}")
 
     @property
@@ -446,6 +454,12 @@ def load_firings(rule: Rule, saved: SavedState) -> dict[str, Firing]:
     """By key, or else "", without building an engine."""
     entries = load_instances(rule, saved) if rule.on != "each" else {}
     return {key: convert(e[0], Firing) for key, (_, e) in entries.items() if e and e[0]}
+
+
+def load_values(rule: Rule, saved: SavedState) -> set[str]:
+    """The keys of the instances that have any state, without building an engine."""
+    recent = saved.packed.load_group(f"{VOLATILE}value {rule.name}")
+    return {*recent, *load_instances(rule, saved)} - {""}
 
 
 def _progress_group(rule: Rule) -> str:

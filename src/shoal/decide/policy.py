@@ -40,9 +40,15 @@ class Digest(_Settings, frozen=True, kw_only=True):
     """A daily notice of what was held."""
 
     at: str
-    """The time of day, such as `"08:00"`."""
+    """The time of day, such as `"08:00"`.
+
+    For one message in the morning, make it the end of `quiet_hours`.
+    """
     action: str
-    """The action that sends it."""
+    """The action that sends it.
+
+    A notice for this action that is still held, and that the digest shows whole, counts as sent.
+    """
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", self.at):
@@ -128,7 +134,8 @@ class Rule(_Settings, frozen=True, kw_only=True):
     """The actions to run when it clears.
 
     They run only if the firing's action did. The message is `Resolved: ` and `message`, with the
-    values as they are then.
+    values as they are then. To word it apart, let `message` ask `firing` of its own rule, as in
+    `'app is {"down" if firing("app") else "back"}'`.
     """
     group: Period | None = None
     """Wait this long, and send one notice for all the instances that fired."""
@@ -306,6 +313,8 @@ class Policy(_Settings, frozen=True, kw_only=True):
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     fusion: Fusion | None = None  # None: there is no model to ask
     events: frozenset[str] = frozenset()  # keys whose writes are events, such as a log's lines
+    # For a key that a failed poll may write too, the key that then says why it failed.
+    error_keys: dict[str, str] = field(default_factory=dict)
     seed: str = ""
     functions: dict[str, Signature] = field(default_factory=dict)
 

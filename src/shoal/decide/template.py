@@ -77,6 +77,15 @@ class Template:
             return lambda: "".join([p if isinstance(p, str) else escape(fill(*p)) for p in parts])
         return lambda: "".join([part if isinstance(part, str) else fill(*part) for part in parts])
 
+    @time_limited
+    def is_known(self, scope: Scope) -> bool:
+        """Whether every field has a value."""
+        try:
+            fields = (part[0] for part in self._parts if not isinstance(part, str))
+            return all(field.bind(scope)() is not UNKNOWN for field in fields)
+        except Exception:  # filling it reports that
+            return False
+
     def render(
         self, values: Mapping[str, object], escape: Callable[[str], str] | None = None
     ) -> str:

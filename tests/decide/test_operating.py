@@ -1,0 +1,126 @@
+"""What an operator counts on: shares, heartbeats, reloads in an incident, mutes and mornings."""
+
+import pytest
+
+from shoald.config import ConfigError
+from tests.decide.driver import DAY, HOUR, MINUTE, Driver, config_of, rule
+
+SHARE = 'count_over(log["bad"] == 1, "2m") / count_over(log, "2m")'
+ESCALATES = 'escalate = { after = "15m", action = "other" }\n'
+
+
+def test_a_share_of_an_empty_window_is_quietly_unknown_and_escalates_as_it_fired():
+    text = rule(f"{SHARE} > 0.5", message=f"{{{SHARE}:.0%}}", resolved="note") + ESCALATES
+    run = Driver(text).set(0, log={"bad": 1}).until(HOUR)
+    assert (run.messages, run.errors) == (["100%", "Not acknowledged: 100%"], [])
+
+
+def test_an_escalation_does_not_quote_values_that_would_not_have_fired():
+    run = Driver(rule("x > 5", clear="x < 0", message="{x}") + ESCALATES).set(0, x=9).set(1, x=0)
+    assert run.until(HOUR).messages == ["9", "Not acknowledged: 9"]
+
+
+def test_a_reminder_repeats_what_was_said_rather_than_say_unknown():
+    run = Driver(rule("x", message='{avg_over(y, "1m")}', repeat="5m")).set(0, x=1, y=4)
+    assert run.until(5 * MINUTE).set(590, y=2).until(600).messages == ["4.0", "4.0", "2.0"]
+
+
+@pytest.mark.parametrize("field", ["when", "clear", "message", "topic", "value", "urgency", "by"])
+def test_an_error_names_the_field_that_failed(field):
+    fields = {"when": "x"} | {field: "{x / 0}" if field in ("message", "topic") else "x / 0"}
+    run = Driver(rule(**fields)).set(0, x=1).set(1, x=1)
+    assert run.errors[0] == ("r", f"`{field}` fails: division by zero")
+
+
+@pytest.mark.parametrize(
+    ("when", "why"),
+    [
+        (f"{SHARE} > 0 and {SHARE} > 5%", r"> 5%' is not .* at its end.*write 0.05"),
+        ("x > 5% and y", r"at 'and y'.*write 0.05"),
+        ("avg_over(x, 5m) > 1", 'in quotes, as in "5m"'),
+    ],
+)
+def test_a_syntax_error_says_where_and_what_to_write(when, why):
+    with pytest.raises(ConfigError, match=why):
+        config_of(rule(when))
+
+
+@pytest.mark.parametrize("action", ["note", ["note", "other"]])
+@pytest.mark.parametrize(
+    ("old", "new", "times"),
+    [
+        (None, "100s", [0, 100, 200]),
+        ("1h", "100s", [0, 100, 200]),
+        ("100s", "200s", [0, 200]),
+        ("100s", None, [0]),
+        (None, "30s", [0, 50, *range(80, 251, 30)]),
+    ],
+)
+def test_a_reload_of_repeat_reaches_a_rule_that_is_firing(action, old, new, times):
+    before, after = (rule("x", action=action, **{"repeat": r} if r else {}) for r in (old, new))
+    run = Driver(before).set(0, x=1).until(50)
+    run.restart(after)
+    assert sorted(set(run.until(250).acts)) == times
+
+
+def test_a_key_that_never_came_keeps_its_age_through_reboots():
+    run = Driver(rule('age(export) > "26h"')).until(20 * HOUR)
+    run.reboot(after=HOUR)
+    run.reboot(after=HOUR)
+    assert run.until(2 * DAY).acts == [pytest.approx(26 * HOUR, abs=0.01)]
+
+
+def test_a_key_that_came_is_not_thought_old_after_a_reboot():
+    run = Driver(rule('age(sensor) > "1m"')).set(1, sensor=1)
+    run.reboot(after=HOUR)
+    assert run.until(HOUR + 30).acts == []
+
+
+def test_a_failed_commands_output_may_fire_an_alarm_but_clears_none():
+    text = '[capture.x]\nkind = "command"\nargv = ["find"]\nevery = "1m"\n'
+    run = Driver(text + rule('x != ""', resolved="note") + rule('"a" not in x', "lacks"))
+    run.set(0, {"x": "a", "x.error": ""}).set(60, {"x": "", "x.error": "no such directory"})
+    run.restart()
+    run.set(120, {"x": "", "x.error": ""})
+    assert run.story == [(0, "act"), (60, "act"), (120, "resolved")]
+
+
+@pytest.mark.parametrize("more", [{}, {"topic": "web"}, {"topic": "web", "group": "1s"}])
+@pytest.mark.parametrize(("muted", "held"), [("*:img", {"a", "b"}), ("a:img", {"a"})])
+def test_a_value_is_muted_in_one_rule_or_all_whatever_their_topics(more, muted, held):
+    rules = (rule("host", name, "page", by="host", urgent=True, **more) for name in "ab")
+    run = Driver("".join(rules)).mute(HOUR, muted).set(1, host="img").set(5, host="api").until(9)
+    assert {(r["rule"], r["key"]) for r in run.records("held")} == {(n, "img") for n in held}
+    assert len(run.acts) == 4 - len(held)
+
+
+def morning(**fields):
+    text = '[governor]\ndigest = { at = "07:00", action = "page" }\n'
+    text += rule("cert", "cert", "page", message="{cert}", resolved="page", **fields)
+    text += rule("spool", "spool", "page") + rule("app", "app", "page", on="each")
+    return Driver(text + rule("down", "down", "page", urgent=True))
+
+
+def test_a_digest_at_the_end_of_quiet_hours_is_the_mornings_one_message():
+    run = morning().set(13 * HOUR, cert="soon", spool=1, app=1).set(14 * HOUR, down=1)
+    page, digest = run.until(DAY).messages
+    assert page == "down"
+    assert digest.splitlines()[1:] == [
+        "Tue 01:00 app",
+        "Tue 01:00 cert: soon (still firing)",
+        "Tue 01:00 spool (still firing)",
+    ]
+    assert run.set(DAY, cert="").messages[2:] == ["Resolved: "]
+
+
+def test_reminders_count_from_the_digest():
+    assert morning(repeat="3h").set(13 * HOUR, cert="soon").until(23 * HOUR).acts == [
+        19 * HOUR,
+        22 * HOUR,
+    ]
+
+
+def test_what_the_digest_would_cut_or_cannot_send_goes_out_by_itself():
+    assert morning().set(13 * HOUR, cert="a" * 200).until(DAY).messages == ["a" * 200]
+    run = morning().mute(DAY, "digest").set(13 * HOUR, cert="soon")
+    assert run.until(20 * HOUR).messages == ["soon"]
