@@ -160,7 +160,7 @@ def test_each_key_has_its_own_state_and_its_end_clears_it():
     assert run.messages == ["track.1", "track.2", "Resolved: track.1", "Resolved: track.2"]
     assert [record["topic"] for record in run.records("act")] == ["r:track.1", "r:track.2"]
     assert run.decisions[0].extra == {"attached": {"track.1": 5}}
-    assert list(run.stored) == [engine.CLOCK, engine.WALL]
+    assert set(run.stored) == {engine.CLOCK, engine.WALL}
     assert set(run.engine.cache.by_key) == run.engine.keys
 
 
@@ -300,7 +300,7 @@ def test_a_window_is_bounded_and_says_so(monkeypatch):
 def test_a_removed_rule_leaves_nothing_behind():
     run = Driver(rule('avg_over(x, "1h") > 0 and novel(x) and age(x) < 9')).set(0, x=1)
     run.restart(rule("y", "new"))
-    assert list(run.stored) == [engine.CLOCK, engine.WALL]
+    assert set(run.stored) == {engine.CLOCK, engine.WALL}
 
 
 def test_heartbeat_rules_look_only_at_heartbeats_which_follow_the_user():

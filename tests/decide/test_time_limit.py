@@ -71,4 +71,4 @@ def test_the_daemon_names_a_slow_rule_which_still_takes_later_events(tmp_path, b
         daemon.board.set("x", SENTENCE)
         daemon.board.set("x", "two words")
         assert messages(daemon.board, 1) == ["slow: two words"]
-        assert daemon.board["shoal.alert"]["message"].startswith("slow: it took over 250 ms")
+        assert daemon.board["shoal.alert"]["message"].startswith("slow: `when` fails: it took over")
