@@ -32,7 +32,7 @@ class Host:
     def start(self):
         self.open_files = {}
         self.log = FollowedLog(self.path, self, file_time_now())
-        self.log.begin(at_end=False) if self.marks is None else self.log.resume(self.marks)
+        self.log.begin(at_end=False) if self.marks is None else self.log.resume(*self.marks)
         self.moved()
 
     def stop(self):
@@ -64,7 +64,7 @@ class Host:
         self.moved()
 
     def moved(self):
-        self.marks = copy.deepcopy(self.log.marks)
+        self.marks = copy.deepcopy((self.log.marks, self.log.past.times))
 
     def alert(self, message):
         self.alerts.append(message)
@@ -75,7 +75,7 @@ class Rotator:
 
     def __init__(self, path, chance):
         self.path, self.count, self.written = path, 0, []
-        self.clock = itertools.count(time.time_ns() + 10**9, 10**7)
+        self.now = time.time_ns() + 10**9
         self.copies = chance.random() < 0.5
         self.repeats = chance.random() < 0.1 and not self.copies
         self.naming = chance.choice(
@@ -90,7 +90,8 @@ class Rotator:
         path.touch()
 
     def stamp(self, path):
-        os.utime(path, ns=(0, next(self.clock)))
+        self.now += 10**7
+        os.utime(path, ns=(0, self.now))
 
     def write(self, lines, length):
         with self.path.open("a") as file:
@@ -128,12 +129,16 @@ class Rotator:
             plain.unlink()
 
 
-def test_random_histories_give_every_line_once_and_in_order(tmp_path):
+@pytest.mark.parametrize("clock_steps", [False, True])
+def test_random_histories_give_every_line_once_and_in_order(tmp_path, clock_steps):
     for seed in range(HISTORIES):
         chance = random.Random(seed)
         (directory := tmp_path / str(seed)).mkdir()
         rotator, host = Rotator(directory / "app.log", chance), Host(directory / "app.log")
         for _ in range(chance.randrange(40)):
+            if clock_steps and not rotator.repeats and chance.random() < 0.15:
+                far = -86_400 if rotator.keeps_times else -3
+                rotator.now += chance.choice([-3, -3, far, 3600]) * 10**9 + 1
             match chance.choice(["write", "write", "rotate", "step", "catch up", "stop or start"]):
                 case "write":
                     rotator.write(chance.randint(1, 3), chance.choice([1, 1, 100, 15_000]))
@@ -146,9 +151,25 @@ def test_random_histories_give_every_line_once_and_in_order(tmp_path):
                 case "stop or start":
                     host.stop() if host.log else host.start()
         shown = [[line[:9] for line in each] for each in (host.catch_up(), rotator.written)]
+        if clock_steps and rotator.naming.endswith(("{up}", "{down}")):
+            shown = [sorted(each) for each in shown]  # a log's first numbers may run either way
         assert (shown[0], host.alerts) == (shown[1], []), f"seed {seed}"
         host.stop()
         shutil.rmtree(directory)
+
+
+@pytest.mark.parametrize("names", [("app.log.2", "app.log.1"), ("app.log.1", "app.log.2")])
+def test_two_renames_with_a_step_back_between_them_hide_no_line(tmp_path, names):
+    (path := tmp_path / "app.log").touch()
+    os.utime(path, (1000, 1000))
+    host = Host(path)
+    host.stop()
+    path.rename(tmp_path / names[0])
+    (second := tmp_path / names[1]).write_text("a\n")
+    os.utime(second, (997, 997))
+    path.write_text("b\n")
+    assert (host.catch_up(), host.alerts) == (["a", "b"], [])
+    host.stop()
 
 
 def append(path, text):

@@ -452,11 +452,11 @@ class Oracle:
         if strange := [line for line in lines if line not in trace.lines]:
             yield Fault("a line was invented", str(strange))
         elif lost := [line for line in trace.lines if line not in lines]:
-            is_told = any(alert["process"] == "capture.log" for alert in trace.alerts)
-            if not (trace.times("step_clock") and is_told):  # "Clock steps"
-                yield Fault("a line was lost", str(lost))
+            yield Fault("a line was lost", str(lost))
         elif lines != trace.lines:
-            yield Fault("lines came out of order", str(lines))
+            is_numbered = self._setup.log_naming.startswith("app.log.")
+            if not (is_numbered and trace.times("step_clock")):  # "Clock steps"
+                yield Fault("lines came out of order", str(lines))
 
     def _check_mqtt(self):
         for at, value, payload in self._trace.mishandled:

@@ -94,7 +94,7 @@ REGRESSIONS = {
     "a line outlives a copy, another line and a rename": _history(
         _ERRORS, ("pause", "tail", 0), _LINE, _COPY, ("line", "ERROR 2"), _RENAME
     ),
-    "a copy that seems older than its empty log is read, or raises an alert": _history(
+    "a copy that seems older than its empty log is read": _history(
         _ERRORS,
         _LINE,
         _COPY,
@@ -138,8 +138,11 @@ REGRESSIONS = {
     "two rotations keep their order when the clock steps back between them": _history(
         _ERRORS, _RENAME, _LINE, ("step_clock", -3600), _COPY, has_inotify=False
     ),
-    "a step back is heard of when the empty log has been compressed": _history(
+    "a step back hides no line when the empty log has been compressed": _history(
         _ERRORS, _RENAME, _LINE, ("step_clock", -3600), _COPY, ("compress",), has_inotify=False
+    ),
+    "a step back between two renames hides no line, though the clock catches up": _history(
+        _ERRORS, ("stop", "tail"), _RENAME, ("step_clock", -3), _LINE, _RENAME, ("wait", 4)
     ),
     "a step of the clock that is undone unseen lifts no limit": _history(
         replace(_ERRORS, fields=_ERRORS.fields | {"action": "limited"}),

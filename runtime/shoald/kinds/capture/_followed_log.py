@@ -5,7 +5,7 @@ rotation on the way to it. The others are read already, but a program may still 
 
 When the last file is used up and is not the log, it is looked for among the rotations, by its inode
 or by its content, and the next one is opened. An empty file has no content to be known by, so the
-one before it stays open, and times settle the rest.
+one before it stays open, and the rotations that are past are remembered: any others are unread.
 """
 
 import logging
@@ -18,7 +18,7 @@ from typing import Protocol
 from shoald.kinds.capture._joining import PlacedRecord
 from shoald.kinds.capture._lines import QUIET_SECONDS
 from shoald.kinds.capture._logfile import ANCHOR_BYTES, FilePosition, LogFile
-from shoald.kinds.capture._rotations import Rotation, beside, rotations
+from shoald.kinds.capture._rotations import PastRotations, Rotation, beside, rotations
 from shoald.kinds.capture._unpacking import PACKED_SUFFIXES
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class FollowedLog:
     def __init__(self, path: Path, host: LogHost, since: int) -> None:
         self.path = path
         self.files: list[LogFile] = []
+        self.past = PastRotations()
         self._host = host
         # While the file that was read last is not open: the time after which rotations are unread.
         self._since: int | None = since
@@ -84,25 +85,30 @@ class FollowedLog:
 
     def begin(self, at_end: bool) -> None:
         """Start on a log that has no bookmark. Its rotations so far are past."""
-        file, now = self._open_log(), file_time_now()
-        listed = [each for each in rotations(self.path) if not each.is_doubtful]
+        file, listed = self._open_log(), self._rotations()
+        self._pass(listed, _from(file, listed))
+        listed = [each for each in listed if not each.is_doubtful]
         if listed and not (file and file.head) and listed[-1].path.suffix not in PACKED_SUFFIXES:
             with suppress(OSError):
                 self._follow(self._host.open(listed[-1].path)).seek_end()
         if file is None:
-            self._since = max([now, *(each.age for each in listed)])
+            self._since = 0
         elif self._follow(file) is file and at_end:
             file.seek_end()
 
-    def resume(self, marks: list[list[int]]) -> None:
+    def resume(self, marks: list[list[int]], past: list[int] | None) -> None:
         """Open what is left of the marked files. `step` goes on from there."""
+        self.past = PastRotations(past or ())
+        if past is None and marks:  # format 1
+            until = FilePosition(*marks[-1]).modified_ns
+            self.past = PastRotations.of(each for each in self._rotations() if each.age <= until)
         while marks:
             with suppress(ListingOutdated):
                 return self._reopen([FilePosition(*mark) for mark in marks])
             self.close()
 
     def _reopen(self, positions: list[FilePosition]) -> None:
-        listed, since = rotations(self.path), None
+        listed, since = self._rotations(), None
         found: list[LogFile] = []
         # Newest first, so that an older mark does not take a newer file for its own copy.
         for mark in reversed(positions):
@@ -111,14 +117,11 @@ class FollowedLog:
             if file is not None:
                 found.append(self._follow(file))
             elif is_last:
-                since = mark.modified_ns
+                since = self._since_of(mark)
                 if mark.anchor_end or self._was_emptied_unseen(mark, listed):
                     self._alert_lost()
             elif mark.anchor_end and not found:
                 self._may_have_gap = True
-        if since is not None and not positions[-1].anchor_end:
-            with suppress(OSError):
-                since = self._since_empty(positions[-1], self.path.stat().st_mtime_ns, found[::-1])
         self.files, self._since = found[::-1], since
 
     def step(self) -> bool:
@@ -159,7 +162,7 @@ class FollowedLog:
 
     def _recover(self, file: LogFile) -> None:
         """Go on in the copy of a file that was truncated, or else from its start."""
-        mark, listed = file.position, rotations(self.path)
+        mark, listed = file.position, self._rotations()
         is_intact = file.holds(mark)
         copy = self._copy_holding(mark, listed, may_be_backdated=not is_intact)
         if is_intact and (copy is None or self._is_mere_copy(copy, file)):
@@ -189,12 +192,12 @@ class FollowedLog:
         if file is not self.files[-1] or self._since is not None:
             return
         try:
-            since = self._since_empty(before, file.position.modified_ns, self.files[:-1])
-            later = self._after(since, self.files[:-1])
+            listed = self._rotations()
+            later, unread = self._after(0, self.files[:-1], listed), []
             if (index := self._index_of(file, later)) is not None:  # it has been renamed since
-                later = later[:index]
+                later, unread = later[:index], later[index:]
             elif file.head and self._inode_of_log() != file.inode:
-                later = []
+                return
             copy = self._first_unread(later, file)
         except BaseException:
             file.mark[:] = before  # so that the next step looks again
@@ -202,24 +205,25 @@ class FollowedLog:
         if copy:
             copy.close()
             self._release(file).close()
-            self._since = since
+            self._since = 0
+        else:
+            self._pass(listed, unread)
 
-    def _since_empty(self, mark: FilePosition, changed_ns: int, earlier: list[LogFile]) -> int:
-        """The time after which rotations are unread, for a log that was empty at `mark`.
+    @staticmethod
+    def _since_of(mark: FilePosition) -> int:
+        """The time after which rotations are unread, if the file of `mark` cannot be found.
 
-        If it has changed at an earlier time, the clock has stepped back, and times say nothing.
+        An earlier one may be a copy of a part of it, unless it was empty.
         """
-        if changed_ns >= mark.modified_ns or not (listed := rotations(self.path)):
-            return mark.modified_ns
-        known = [file for file in earlier if file.position.anchor_end]
-        index = self._index_of(known[-1], listed) if known else None
-        if index is not None and _trusted(listed, index):
-            return 0
-        self._host.alert(
-            f"the clock stepped back while {self.path} was empty: "
-            "any lines that were rotated out of it since may be missed"
-        )
-        return mark.modified_ns
+        return 0 if mark.inode and not mark.anchor_end else mark.modified_ns
+
+    def _rotations(self, reading: int | None = None) -> list[Rotation]:
+        return rotations(self.path, self.past, reading)
+
+    def _pass(self, listed: list[Rotation], unread: list[Rotation]) -> None:
+        """Note that nothing is left to read in the others of a listing."""
+        left = set(unread)
+        self.past = PastRotations.of(each for each in listed if each not in left)
 
     def _open_next(self) -> bool:
         """Open the file that follows the last, unless the last is the log itself."""
@@ -235,7 +239,8 @@ class FollowedLog:
         # The log is opened first, so that a rotation at this very moment is in the listing.
         newest = self._open_log()
         try:
-            file = self._first_unread(self._later(), newest)
+            listed, later = self._later()
+            file = self._first_unread(later, newest)
         except BaseException:
             if newest:
                 newest.close()
@@ -249,36 +254,44 @@ class FollowedLog:
             )
         if (file := file or newest) is None:
             return False
+        self._pass(listed, _from(file, later))
         self._follow(file)
         self._may_have_gap, self._rescan = False, 0.0
         self._host.moved()
         return True
 
-    def _later(self) -> list[Rotation]:
-        """The rotations that came after the file that was read last."""
+    def _later(self) -> tuple[list[Rotation], list[Rotation]]:
+        """All the rotations, and those that came after the file that was read last."""
         if self._since is not None:
-            return self._after(self._since, self.files)
-        last, listed = self.files[-1], rotations(self.path)
+            return (listed := self._rotations()), self._after(self._since, self.files, listed)
+        listed = self._rotations((last := self.files[-1]).inode)
         if (index := self._index_of(last, listed)) is not None:
-            return _trusted(listed, index)
+            if (inode := listed[index].inode) != last.inode:  # it has been compressed
+                listed = self._rotations(inode)
+            return listed, self._around(last, inode, listed)
         self._may_have_gap |= bool(last.position.anchor_end) and last.is_deleted()
-        since = last.position.modified_ns
-        if not last.position.anchor_end:
-            with suppress(OSError):
-                since = self._since_empty(last.position, self.path.stat().st_mtime_ns, self.files)
-        return self._after(since, self.files)
+        return listed, self._after(self._since_of(last.position), self.files, listed)
 
-    def _after(self, since: int, read: list[LogFile]) -> list[Rotation]:
-        """The rotations that are newer than `since`, and come after the files in `read`."""
-        listed, index = rotations(self.path), None
-        if not any(each.age > since for each in listed):
+    def _around(self, file: LogFile, inode: int, listed: list[Rotation]) -> list[Rotation]:
+        """The unread rotations, when `file` has been read and is listed with that inode."""
+        if inode not in (inodes := [each.inode for each in listed]):
+            raise ListingOutdated
+        index = inodes.index(inode)
+        strays = self.past.strays(listed, index) if file.path != self.path else []
+        return [each for each in strays if not self._starts_like(each, file)] + [
+            each for each in _trusted(listed, index) if not self.past.has(each, listed[index])
+        ]
+
+    def _after(self, since: int, read: list[LogFile], listed: list[Rotation]) -> list[Rotation]:
+        """The rotations that are newer than `since`, and come after the past ones and `read`."""
+        if not (new := {each for each in self.past.after(listed) if each.age > since}):
             return []
-        log_inode = self._inode_of_log()
+        log_inode, index = self._inode_of_log(), None
         known = [file for file in read if file.position.anchor_end and file.inode != log_inode]
         if known:
             index = self._index_of(known[-1], listed)
             self._may_have_gap |= index is None and known[-1].is_deleted()
-        return [each for each in _trusted(listed, index) if each.age > since]
+        return [each for each in _trusted(listed, index) if each in new]
 
     def _index_of(self, file: LogFile, listed: list[Rotation]) -> int | None:
         """Where an open file is in a listing, itself or compressed."""
@@ -309,6 +322,8 @@ class FollowedLog:
             if file.head and not (newest and self._is_mere_copy(file, newest)):
                 return file
             file.close()
+            if file.head and newest and not newest.head:  # written and copied since it was opened
+                raise ListingOutdated
         return None
 
     def _open_rotation(self, rotation: Rotation) -> LogFile:
@@ -366,11 +381,10 @@ class FollowedLog:
         unread = [each for each in listed if not self._host.follower_of(each.inode)]
         candidates = [each for each in unread if each.modified_ns >= mark.modified_ns]
         if may_be_backdated:
-            candidates += [
-                each
-                for each in reversed(unread)
-                if 0 < mark.modified_ns - each.modified_ns < _BACKDATED_NS
-            ][:_MAX_BACKDATED]
+            older = [each for each in reversed(unread) if each.modified_ns < mark.modified_ns]
+            near = [each for each in older if mark.modified_ns - each.modified_ns < _BACKDATED_NS]
+            new = set(self.past.after(listed)).difference(near[:_MAX_BACKDATED])
+            candidates += near[:_MAX_BACKDATED] + [each for each in older if each in new]
         for rotation in candidates:
             with suppress(OSError):
                 file = self._open_rotation(rotation)
@@ -390,9 +404,14 @@ class FollowedLog:
 
     def _has_shorter_copy(self, file: LogFile, listed: list[Rotation]) -> bool:
         """Whether its copy was read whole, and more that came just before the truncation."""
-        for rotation in [each for each in listed if each.age <= file.position.modified_ns][-1:]:
-            with suppress(OSError, ListingOutdated), closing(self._open_rotation(rotation)) as copy:
-                return bool(copy.head) and copy.head.startswith(file.head[: len(copy.head)])
+        earlier = [each for each in listed if each.age <= file.position.modified_ns]
+        with suppress(ListingOutdated):
+            return bool(earlier) and self._starts_like(earlier[-1], file)
+        return False
+
+    def _starts_like(self, rotation: Rotation, file: LogFile) -> bool:
+        with suppress(OSError), closing(self._open_rotation(rotation)) as copy:
+            return bool(copy.head) and copy.head.startswith(file.head[: len(copy.head)])
         return False
 
     def _was_emptied_unseen(self, mark: FilePosition, listed: list[Rotation]) -> bool:
@@ -400,8 +419,7 @@ class FollowedLog:
         with suppress(OSError):
             status = self.path.stat()
             if (status.st_ino, status.st_size) == (mark.inode, 0):
-                times = [each.modified_ns for each in listed]
-                return status.st_mtime_ns > mark.modified_ns >= max(times, default=0)
+                return status.st_mtime_ns != mark.modified_ns and not self.past.after(listed)
         return False
 
     def _alert_lost(self) -> None:
@@ -439,7 +457,7 @@ class FollowedLog:
 
     def _release(self, file: LogFile) -> LogFile:
         if file is self.files[-1] and self._since is None:
-            self._since = file.position.modified_ns
+            self._since = self._since_of(file.position)
         self.files.remove(file)
         self._host.unwatch(file)
         return file
@@ -469,6 +487,12 @@ class FollowedLog:
 
 class ListingOutdated(Exception):
     """A rotation came between a listing and its use. Nothing has changed: take the step again."""
+
+
+def _from(file: LogFile | None, listed: list[Rotation]) -> list[Rotation]:
+    """`file` and those after it, if it is listed."""
+    inodes = [each.inode for each in listed]
+    return listed[inodes.index(file.inode) :] if file and file.inode in inodes else []
 
 
 def _trusted(listed: list[Rotation], index: int | None) -> list[Rotation]:

@@ -5,7 +5,7 @@ import re
 import shlex
 import stat
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import groupby, islice, pairwise
@@ -17,6 +17,7 @@ from shoald.kinds.capture._unpacking import PACKED_SUFFIXES
 LOGROTATE_CONFIG = Path("/etc/logrotate.conf")
 LOGROTATE_DIRECTORY = Path("/etc/logrotate.d")
 _MAX_SUBDIRECTORIES = 64
+_MAX_PAST = 16
 _STANZA = re.compile(r"((?:^[ \t]*[\"'/~][^{\n]*\s*)+)\{(.*?)^[ \t]*\}", re.MULTILINE | re.DOTALL)
 _OLDDIR = re.compile(r"^[ \t]*olddir[ \t=]+(\S.*?)[ \t]*$", re.MULTILINE)
 _SORTABLE_DATE = re.compile(r"20[2-9]\d|1\d{9}")
@@ -29,6 +30,51 @@ class Rotation(NamedTuple):
     modified_ns: int
     label: str  # its number or date
     is_doubtful: bool  # named like app.1.log, which may as well be another worker's log
+
+
+class PastRotations:
+    """The newest of the rotations that are read, or were there before the capture first started.
+
+    Each is known by its time of modification, which outlasts a rename and most compression. These
+    times are only compared for equality, so it does not matter how the clock was set.
+    """
+
+    def __init__(self, times: Iterable[int] = ()) -> None:
+        self.times = list(times)[-_MAX_PAST:]
+
+    @classmethod
+    def of(cls, listed: Iterable[Rotation]) -> "PastRotations":
+        return cls(each.modified_ns for each in listed)
+
+    def has(self, rotation: Rotation, reading: Rotation | None = None) -> bool:
+        """A burst may give one time to a past rotation, the one being read, and the next."""
+        is_shared = reading is not None and reading.modified_ns == rotation.modified_ns
+        return rotation.modified_ns in self.times and not is_shared
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.times) < _MAX_PAST
+
+    @property
+    def horizon(self) -> int:
+        """The time up to which rotations may have been forgotten."""
+        return 0 if self.is_complete else min(self.times)
+
+    def after(self, listed: list[Rotation]) -> list[Rotation]:
+        """Those that follow all of these in a listing."""
+        end = max((index + 1 for index, each in enumerate(listed) if self.has(each)), default=0)
+        return [each for each in listed[end:] if each.age > self.horizon]
+
+    def strays(self, listed: list[Rotation], index: int) -> list[Rotation]:
+        """Those that are listed before the one being read, and yet are certainly not past.
+
+        A log's first numbers may run either way, so reading may have begun at the wrong end.
+        """
+        scheme = _scheme(listed[index])
+        is_certain = self.is_complete and {*self.times} <= {each.modified_ns for each in listed}
+        if scheme[0] != "number" or not is_certain:
+            return []
+        return [each for each in listed[:index] if _scheme(each) == scheme and not self.has(each)]
 
 
 def unpacked_name(path: Path) -> str:
@@ -56,8 +102,8 @@ def is_rotation_among(path: Path, logs: Container[Path]) -> bool:
     return False
 
 
-def rotations(log: Path) -> list[Rotation]:
-    """The rotations of `log`, oldest first."""
+def rotations(log: Path, past: PastRotations, reading: int | None = None) -> list[Rotation]:
+    """The rotations of `log`, oldest first. `reading` is the inode of the one after `past`."""
     found = _scan(log)
     while found != (found := _scan(log)):  # a rotation renames its files one by one
         pass
@@ -68,7 +114,7 @@ def rotations(log: Path) -> list[Rotation]:
     for _, scheme in groupby(sorted(found, key=_scheme), _scheme):
         # Late compression, or a writer that went on, gives a file a time after its successor's.
         age = None
-        for rank, rotation in enumerate(reversed(_by_name(list(scheme), present))):
+        for rank, rotation in enumerate(reversed(_by_name(list(scheme), present, past, reading))):
             age = rotation.age if age is None else min(age, rotation.age)
             ordered.append((age, -rank, rotation._replace(age=age)))
     return [rotation for *_, rotation in sorted(ordered)]
@@ -80,19 +126,32 @@ def _scheme(rotation: Rotation) -> tuple[str, bool, Path]:
     return kind, rotation.is_doubtful, rotation.path.parent
 
 
-def _by_name(scheme: list[Rotation], present: int) -> list[Rotation]:
+def _by_name(
+    scheme: list[Rotation], present: int, past: PastRotations, reading: int | None
+) -> list[Rotation]:
     """Rotations that are named alike, oldest first."""
     kind = _scheme(scheme[0])[0]
     if kind == "other":
         return sorted(scheme)
     rising = sorted(scheme, key=lambda each: [int(n) for n in re.findall(r"\d+", each.label)])
-    # Most programs give the oldest the highest number. Log4j and some others count up.
-    counts_up = all(one.age < following.age for one, following in pairwise(rising)) and (
-        rising[0].path.suffix in PACKED_SUFFIXES or rising[-1].path.suffix not in PACKED_SUFFIXES
-    )
+    return rising if kind == "date" or _counts_up(rising, present, past, reading) else rising[::-1]
+
+
+def _counts_up(
+    rising: list[Rotation], present: int, past: PastRotations, reading: int | None
+) -> bool:
+    """Most programs give the oldest the highest number. Log4j and some others count up."""
+    if rising[-1].path.suffix in PACKED_SUFFIXES and rising[0].path.suffix not in PACKED_SUFFIXES:
+        return False
+    # The past ones came first, then the one being read, then the rest. Times only settle a tie.
+    current = next((each for each in rising if each.inode == reading), None)
+    stages = [1 if each is current else 0 if past.has(each, current) else 2 for each in rising]
+    if past.is_complete and (trend := sum((a < b) - (a > b) for a, b in pairwise(stages))):
+        return trend > 0
     # If the clock has stepped back since the oldest was written, the newest only seem older.
     is_backdated = rising[0].age <= present < rising[-1].age
-    return rising if kind == "date" or (counts_up and not is_backdated) else rising[::-1]
+    rises = sum(one.age < following.age for one, following in pairwise(rising))
+    return 2 * rises >= len(rising) and not is_backdated
 
 
 def _scan(log: Path) -> list[Rotation]:

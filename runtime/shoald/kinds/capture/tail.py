@@ -2,6 +2,7 @@
 
 The bookmark has a part for each log: a list of `FilePosition`s, or marks, for its open files. The
 part of a plain path is called "". With a glob, that part has the time before which no log is new.
+A second part for each log, whose name ends in " past", has the times of its `PastRotations`.
 """
 
 import glob
@@ -39,6 +40,7 @@ from shoald.needs import Needs
 log = logging.getLogger(__name__)
 
 MAX_LOGS = 1000
+_PAST = " past"  # a log's own part has no space in its name
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 
@@ -187,9 +189,10 @@ class _LogFollower:
         else:
             if self._glob:
                 self._new_since = next((mark[2] for mark in parts.pop("", ())), self._new_since)
-            for name, marks in parts.items():
+            for name in [name for name in parts if not name.endswith(_PAST)]:
                 path = Path(unquote(name, errors="surrogateescape")) if name else self._spec.path
-                self._guarded(self._add(path), partial(FollowedLog.resume, marks=marks))
+                marks, past = parts[name], parts.get(name + _PAST)
+                self._guarded(self._add(path), partial(FollowedLog.resume, marks=marks, past=past))
         if not any(os.path.exists(path) for path in self._logs):
             log.warning("%s does not exist yet: waiting for it", self._spec.path)
         self.moved()
@@ -270,7 +273,10 @@ class _LogFollower:
 
     def moved(self) -> None:
         """Commit the marks of every log."""
-        parts = {self._part_name(each): each.marks for each in self._logs.values()}
+        parts: dict[str, object] = {}
+        for each in self._logs.values():
+            name = self._part_name(each)
+            parts[name], parts[name + _PAST] = each.marks, each.past.times
         if self._glob:
             parts[""] = [time_mark(self._new_since)]
         self._feed.insist(self._pacer, self._bookmark.entries(parts))
