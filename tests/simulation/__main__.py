@@ -9,6 +9,12 @@ import tempfile
 from pathlib import Path
 
 _SHIM_VARIABLE = "SHOAL_SIMULATION_CLOCK"
+# A history runs much code once, and so waits mostly for memory. Huge pages save about a fifth.
+_ALLOCATOR = {
+    "PYTHONMALLOC": "malloc",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=2000"
+    ":glibc.malloc.top_pad=67108864",
+}
 
 
 def main():
@@ -45,7 +51,7 @@ def _preload_virtual_clock():
     source = Path(__file__).with_name("clock.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", shim], check=True)
     settings = {"LD_PRELOAD": shim, _SHIM_VARIABLE: shim, "PYTHONHASHSEED": "0"}
-    os.execve(sys.executable, sys.orig_argv, os.environ | settings)
+    os.execve(sys.executable, sys.orig_argv, os.environ | _ALLOCATOR | settings)
 
 
 if __name__ == "__main__":

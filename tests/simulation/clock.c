@@ -1,4 +1,4 @@
-/* Preloaded, it stops the clocks, which the simulation then sets. It also makes syncs free. */
+/* Preloaded, it stops the clocks, which the simulation then sets. Syncs become free. */
 #include <errno.h>
 #include <stdint.h>
 #include <sys/syscall.h>
@@ -22,6 +22,15 @@ int fsync(int fd) {
 }
 
 int fdatasync(int fd) {
+    return 0;
+}
+
+/* The board reserves memory that it may never touch, in case /dev/shm runs out. */
+int fallocate(int fd, int mode, off_t offset, off_t length) {
+    return 0;
+}
+
+int fallocate64(int fd, int mode, off_t offset, off_t length) {
     return 0;
 }
 

@@ -8,14 +8,12 @@ import signal
 import socket
 import urllib.request
 from contextlib import nullcontext
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib import import_module
 
-import msgspec.inspect
 import paho.mqtt.client
 
 from shoal import Blackboard, BoardFull, ShoalError, TaskBus, cgroup, time_limit
-from shoal.decide import expression
 from shoal.tasks.task import UnknownTask
 from shoald import executor, rule_client
 from shoald.backtest.replay import Backtest, InputStep
@@ -27,6 +25,7 @@ from shoald.pipeline import Pipeline
 from shoald.pipeline.processes import RULES
 from shoald.process import keys, linux, rule_keys
 from shoald.process.context import Context
+from shoald.process.liveness import LivenessPage
 from shoald.supervisor import instance_lock
 from tests.simulation.machine import EPOCH, Process
 
@@ -39,11 +38,12 @@ NAMES = {
     "persist": "persist",
 }
 BOARD_BYTES = 4 << 20
+_PAGE = LivenessPage()  # one for all, since no supervisor reads it
 
 
 def preload():
     """Import what each process would, once for all batches."""
-    for module in "shoald.capture", "shoald.decision.fast", "shoald.supervisor.persist":
+    for module in "shoald.capture", "shoald.decision.fast", "shoald.supervisor.persist", "numpy":
         import_module(module)
 
 
@@ -79,7 +79,7 @@ def launch(machine, board, pipeline, name):
     spec, process = processes(pipeline)[name], Process(name, is_punctual=name == "rules")
 
     def run():
-        context = Context(spec.name, pipeline.config, board)
+        context = Context(spec.name, pipeline.config, board, page=_PAGE)
         process.signals[signal.SIGTERM] = context.stop
         import_module(spec.module).run(context, spec.settings)
 
@@ -102,6 +102,15 @@ def committed_records(board, changes):
         return published  # in the commit itself
     entries = [c for c in changes if c.kind == "set" and c.key.startswith(COMMITTED)]
     return [c.value[0] for c in sorted(entries, key=lambda c: int(c.key.removeprefix(COMMITTED)))]
+
+
+def take_room(board, key, size):
+    """A large value is left unwritten, so that the kernel need not find pages for it."""
+    if size < 1 << 16:
+        Blackboard.set(board, key, bytes(size))
+    else:
+        with board.loan(key, size, "uint8"):
+            pass
 
 
 def acknowledge(board, rule):
@@ -283,9 +292,6 @@ def install(machine, outside):
         raise AssertionError("the simulation has no network")
 
     time_limit.enforced = nullcontext  # it goes by real CPU time
-    # These two are pure, and would be a quarter of a history's cost.
-    expression._parse = cache(expression._parse)
-    msgspec.inspect.type_info = cache(msgspec.inspect.type_info)
     # The real machine's settings are no part of a history, and reading them would be a fifth.
     cgroup.usable_cpus, cgroup.usable_memory = lambda: 2, lambda: 1 << 30
     _rotations._olddirs = lambda _: ()

@@ -1,7 +1,8 @@
 """What a seed stands for: a config, and a list of writes and faults.
 
 Each history has only some of the daemon's parts and some kinds of fault, since a rare sequence of
-two kinds is likelier when the others are absent. Neighbouring seeds share a config.
+two kinds is likelier when the others are absent. Seeds take a few configs in turn,
+so that a short run meets many, and a long one seldom has to parse another.
 
 Rules last whole seconds, TTLs end on a half, and each wait has an odd fraction. So no two causes
 fall within the clocks' rounding of each other, where either order would be right.
@@ -12,7 +13,8 @@ import random
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
-SEEDS_A_CONFIG = 20
+_SEEDS_A_CONFIG = 100
+_CONFIGS_AT_ONCE = 20
 TTL = 2.5
 ODD_SECONDS = 0.0213
 MOST_WAITS = 40
@@ -34,7 +36,12 @@ _WINDOWS = (
     "count_over(c, %s) > 1",
     "increase(c, %s) > 4",
 )
-_NAMINGS = ("app.log.{count}", "app.log-202701{day:02}", "app-2027-01-{day:02}.log")
+_NAMINGS = (
+    "app.log.{count}",
+    "app.log.{day}",
+    "app.log-202701{day:02}",
+    "app-2027-01-{day:02}.log",
+)
 _HEAD = f"""name = "simulation"
 state_dir = "state"
 timezone = "UTC"
@@ -219,7 +226,7 @@ def _condition(rng, key):
     return (key,), rng.choice(choices + [high | each] * 2 * (key != WITHOUT_HISTORY))
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=_CONFIGS_AT_ONCE)
 def _setup(number):
     rng = random.Random(f"config {number}")
     keys = rng.sample(
@@ -264,10 +271,13 @@ class _Author:
     def _key(self):
         return self._rng.choice(self._setup.reads).replace("*", self._rng.choice("12"))
 
+    def _line(self):
+        return [("line", f"{'ERROR' if self._value() > 3 else 'fine'} {self._serial}")]
+
     def write(self):
-        rng, key, value = self._rng, self._key(), self._value()
-        if key == "log":
-            return [("line", f"{'ERROR' if value > 3 else 'fine'} {self._serial}")]
+        if (key := self._key()) == "log":
+            return self._line()
+        rng, value = self._rng, self._value()
         if key == "m.x":
             is_cleared = rng.random() < 0.08
             return [
@@ -328,6 +338,11 @@ class _Author:
     def compress(self):
         return [*self.rotate(), ("compress",)]
 
+    def rotate_unseen(self):
+        """Rotations that only their names and times can put in order."""
+        kinds = self._rng.choices((self.rotate, self._line, self.step_clock), (2, 2, 1), k=4)
+        return self._outage(("stop", "tail"), *(step for kind in kinds for step in kind()))
+
     def disconnect(self):
         return [("disconnect", self._rng.random() < 0.3)]
 
@@ -342,12 +357,13 @@ class _Author:
 
 
 def history_of(seed):
-    setup, rng = _setup(seed // SEEDS_A_CONFIG), random.Random(seed)
+    block = seed // (_SEEDS_A_CONFIG * _CONFIGS_AT_ONCE)
+    setup, rng = _setup(block * _CONFIGS_AT_ONCE + seed % _CONFIGS_AT_ONCE), random.Random(seed)
     author = _Author(rng, setup)
     general = ["end_key", "stop", "kill", "kill", "pause", "reload", "reboot", "step_clock", "fill"]
     faults = rng.sample(general, rng.choice((1, 2, 2, 3)))
     if "log" in setup.reads:
-        faults += ["rotate", rng.choice(("rotate", "rotate", "compress"))]
+        faults += ["rotate", rng.choice(("rotate", "compress", "rotate_unseen"))]
     faults += ["disconnect"] * ("m.x" in setup.reads) + ["fail"] * 2 * setup.has_executor
     faults += ["ack"] * any(rule["escalate"] or rule["repeat"] for rule in setup.rules)
     steps = []

@@ -60,7 +60,7 @@ class Machine:
         self.random = random.Random()
         self.threads = []
         self.process = None  # that is running
-        self.databases = None  # by path, if they are kept in memory
+        self.databases = None  # those that this history has opened, if they are kept in memory
         self.ns = 0  # the true time since the history began
 
     @property
@@ -68,7 +68,7 @@ class Machine:
         return self.ns / SECOND
 
     def reset(self, has_real_databases):
-        self.databases = None if has_real_databases else {}
+        self.databases = None if has_real_databases else set()
         self.random.seed(0)
         self.ns, self._wall.value = 0, EPOCH * SECOND
         self.boot()
@@ -255,18 +255,29 @@ def _install_calls(machine):
 
 def _install_databases(machine):
     """Opening SQLite's files is a quarter of a history's cost, and matters only to a reboot."""
-    real_connect = sqlite3.connect
+    real_connect, in_memory = sqlite3.connect, {}
 
     class Shared(sqlite3.Connection):
         def close(self):
             pass
+
+        def empty(self):
+            """Its tables stay, and so do its compiled statements."""
+            self.rollback()
+            tables = self.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            with self:
+                for (table,) in tables.fetchall():
+                    self.execute(f"DELETE FROM {table}")
 
     def connect(uri, /, **options):
         if machine.databases is None:
             return real_connect(uri, **options)
         if (path := uri.removeprefix("file://").partition("?")[0]) not in machine.databases:
             Path(path).touch()
-            machine.databases[path] = real_connect(":memory:", factory=Shared)
-        return machine.databases[path]
+            machine.databases.add(path)
+            if path not in in_memory:
+                in_memory[path] = real_connect(":memory:", factory=Shared)
+            in_memory[path].empty()
+        return in_memory[path]
 
     sqlite3.connect = connect

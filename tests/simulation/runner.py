@@ -16,13 +16,12 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from tests.simulation import daemon, histories, machine
+from tests.simulation import caches, daemon, histories, machine
 from tests.simulation.oracle import Oracle
 from tests.simulation.world import World
 
-_BATCH = 200
+_BATCH = 2000
 _HUNG_SECONDS = 20  # of CPU, for one history
-_PROGRESS_EVERY = 10_000
 
 
 class Simulation:
@@ -32,10 +31,14 @@ class Simulation:
         self._folder, self._world = folder, None
         self._machine = machine.install()
         daemon.install(self._machine, lambda: self._world)
+        caches.install()
+        gc.disable()
 
     def judge(self, history):
         """The first fault of each kind, and counts of how much was checked."""
         signal.setitimer(signal.ITIMER_PROF, _HUNG_SECONDS)
+        self._world = None
+        gc.collect(0)  # all that the last history made, and nothing older
         self._world = World(self._machine, self._folder, history.setup)
         trace = self._world.play(history.steps)
         oracle = Oracle(history.setup, self._folder, trace)
@@ -75,8 +78,8 @@ class Run:
             while batch := seeds[self._done : self._done + _BATCH]:
                 for seed, (faults, counts) in zip(batch, self._play_in_child(batch), strict=False):
                     self._report(seed, faults, counts)
-                    if self._done % _PROGRESS_EVERY == 0 and self._done < len(seeds):
-                        self._print_progress(seeds[self._done :])
+                if self._done < len(seeds):
+                    self._print_progress(seeds[self._done :])
         except KeyboardInterrupt:
             pass
         self._print_progress(left := seeds[self._done :])

@@ -18,7 +18,7 @@ _WRITE_NS = 10_000  # between two inputs, unless they are a burst
 _SETTLE_SECONDS = 7  # longer than any window, `for`, cooldown or limit
 _MOST_RETRY_SECONDS = 150
 _ENDINGS = {"done", "failed", "cancelled"}
-_FILLERS = [bytes(size) for size in (1 << 19, 1 << 16, 1 << 13, 1 << 10, 100)]
+_FILLER_BYTES = 1 << 19, 1 << 16, 1 << 13, 1 << 10, 100
 
 
 class Input(NamedTuple):
@@ -72,7 +72,7 @@ class World:
     def __init__(self, machine, folder, setup):
         self._machine, self._folder, self._setup = machine, folder, setup
         self._texts = [setup.text, setup.edited_text]
-        self._pipeline = daemon.compiled(setup.text, folder)
+        self._load()
         self.trace = Trace()
         self.broker, self.receiver = (
             Broker(setup.has_mqtt_5, self._on_acknowledged),
@@ -190,10 +190,10 @@ class World:
 
     def fill(self):
         self._note("fill")
-        for filler in _FILLERS:
+        for size in _FILLER_BYTES:
             with suppress(BoardFull):
                 while True:
-                    Blackboard.set(self._board, f"filler.{self._fillers}", filler)
+                    daemon.take_room(self._board, f"filler.{self._fillers}", size)
                     self._fillers += 1
 
     def recover(self):
@@ -210,7 +210,7 @@ class World:
     def reload(self):
         before = daemon.processes(self._pipeline)
         self._texts.reverse()
-        self._pipeline = daemon.compiled(self._texts[0], self._folder)
+        self._load()
         for name, spec in daemon.processes(self._pipeline).items():
             if spec != before[name] and self._is_alive(name):
                 self._note("stop", name)
@@ -306,7 +306,7 @@ class World:
         """Run every process until it waits, and start those that are missing."""
         machine = self._machine
         machine.run()
-        for name in self._names():
+        for name in self._names:
             if not self._is_alive(name):
                 self._restart(name)
         is_paused = any(t.is_paused for t in machine.threads if t.process.name == "rules")
@@ -320,9 +320,10 @@ class World:
             outages.append((start, machine.now))
         self._calm, self._is_out = machine.now, False
 
-    def _names(self):
+    def _load(self):
+        self._pipeline = daemon.compiled(self._texts[0], self._folder)
         names = daemon.processes(self._pipeline)
-        return [name for name in names if name != "executor" or self._setup.has_executor]
+        self._names = [name for name in names if name != "executor" or self._setup.has_executor]
 
     def _restart(self, name):
         now, dead = self._machine.now, self._processes.pop(name, None)
