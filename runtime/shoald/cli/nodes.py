@@ -31,6 +31,11 @@ _COLUMNS = "NODE", "STATE", "DOMAIN", "BEAT", "CPU", "MEMORY", "GPU", "NETWORK",
 def nodes(retired: str | None, board_name: str | None, as_json: bool) -> None:
     """List the hive's nodes and what they can do, as this node last saw them.
 
+    A node is online if it has a free slot or no workers, and busy if not. It is degraded when a
+    worker has failed or it has missed three beats, and offline when it has missed six or was
+    stopped. An offline node is listed for a day. Reports may be a beat old, and --json adds each
+    node's capacity, its workers and the nodes that it sees.
+
     The exit status is 1 while this node is cut off.
     """
     from shoal.hive.directory import forget

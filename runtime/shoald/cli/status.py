@@ -23,7 +23,23 @@ def status(board_name: str | None, as_json: bool) -> None:
     """Show a daemon's processes, workers, nodes, counters, latencies and swarm.
 
     The exit status is 0 whatever the daemon's health: a probe should read the field `health` of
-    --json, or /healthz.
+    --json, or /healthz. The other fields of --json are:
+
+    \b
+    name, host, time, url     the board, the machine, the Unix time, the listener
+    failing                   the processes that are down
+    failing_captures          those whose latest runs or lines have all failed
+    failed_actions            each with its last task, and whether it is retrying
+    daemon, processes         the supervisor's records, with CPU time and memory
+    board                     its memory in bytes, and its number of keys
+    counters, gauges          each series, with its name and labels
+    latencies                 count, p50, p99 and p999, in seconds, to within 28%
+    tasks, queue, workers     unfinished tasks by state and by kind; each worker
+    success_rate              the share of attempts since the board was made
+    refusal_rate              likewise
+    rules, firing, alerts     all rules, those that fire, and the last 20 alerts
+    holds                     each mute and dislike that is in force
+    swarm, hive               their reports, or null
     """
     from shoald.observer import status_text
     from shoald.observer.overview import existing_bus, overview

@@ -71,7 +71,7 @@ class Api:
         return {}
 
     def status(self) -> object:
-        """What `shoal status --json` prints."""
+        """What `shoal status --json` prints. `shoal status --help` lists its fields."""
         return overview.overview(self._board, self._bus)
 
     def process(self, name: str) -> object:

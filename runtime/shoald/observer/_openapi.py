@@ -15,6 +15,22 @@ _ANSWER = {
     "properties": {"warnings": {"type": "array", "items": {"type": "string"}}},
 }
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+_OVERVIEW = """\
+Durations are in seconds. A body is JSON of up to 1 MiB, nested up to 32 deep, and has 10 s to
+arrive. The listener holds 256 connections, and closes the oldest to take one more.
+
+An answer has `warnings` if a query field is unknown, if no worker offers a submitted task's kind,
+or if the hive could not be asked. One that is not JSON has the header `Shoal-Warning` instead.
+
+- 400: a wrong field, an unknown one in a body, or nothing to acknowledge or approve
+- 401: no token
+- 403: a foreign Host or Origin, or a write to a key under `shoal.`
+- 404: no such route, key, decision or task
+- 408, 413: the body is too slow, or too large
+- 409: a stale `if_version`, a value that breaks the key's contract, or nothing to retry or cancel
+- 503: a write timed out, the hive is out of reach, or 64 requests are already waiting
+- 507: the board or the task queue is full
+"""
 
 
 def document(routes: list[Route]) -> dict[str, Any]:
@@ -26,7 +42,7 @@ def document(routes: list[Route]) -> dict[str, Any]:
         operations[route.method.lower()] = _operation(route, schemas)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Shoal", "version": version("shoal")},
+        "info": {"title": "Shoal", "version": version("shoal"), "description": _OVERVIEW},
         "servers": [{"url": ".."}],
         "paths": paths,
         "components": {

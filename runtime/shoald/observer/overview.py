@@ -66,7 +66,7 @@ def existing_bus(board: Board) -> TaskBus | None:
 
 
 def overview(board: Board, bus: TaskBus | None, readings: Readings | None = None) -> dict[str, Any]:
-    """Everything at once, as JSON-able data. docs/observing.md describes the fields."""
+    """Everything at once, as JSON-able data. `shoal status --help` describes the fields."""
     readings = readings or Readings.of(board)
     children = processes(board)
     stats = board.stats(keys=False)

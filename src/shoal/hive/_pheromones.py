@@ -1,6 +1,10 @@
 """Pheromones: amounts that add up, and decay exponentially. Pure, and handed the time.
 
-A trail is the pheromone for one kind of task. docs/hive.md lists what each is used for.
+A trail is the pheromone for one kind of task.
+
+    done       laid by a node for each task that it finishes; the strongest trail gets the next
+    task       laid by the queen for work that waits; the health report names what no node offers
+    heartbeat  laid by a node at each beat; with `done`, it gives the order of succession
 """
 
 from collections.abc import Mapping

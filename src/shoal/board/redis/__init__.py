@@ -1,4 +1,9 @@
-"""The board on a Redis or Valkey server. docs/redis.md says how it differs."""
+"""The board on a Redis or Valkey server. `RedisBoard` says how it differs.
+
+Each operation is one call of a server-side function, which checks everything before it writes,
+since Redis does not roll back. All of a board's keys share one Cluster slot, and store.lua
+describes them. Each release loads its functions under its own name, so two can share a server.
+"""
 
 from typing import TYPE_CHECKING
 

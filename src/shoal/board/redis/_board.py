@@ -41,7 +41,30 @@ class RedisBoard(_base.Board):
     """Opens the board of that name on the server, or creates it.
 
     `timeout` bounds waits for a lock, and for a server that does not answer. What this process
-    owns lapses `lease` seconds after the server last heard from it.
+    owns lapses `lease` seconds after the server last heard from it. A thread whose lock has lapsed
+    is refused its next write. To remove a board, delete the server's keys `shoal:{NAME}*`.
+
+    The server is given by `url`, or by `host` and `port`. A URL's options are redis-py's, and any
+    `@`, `/`, `?` or `#` in its password is percent-encoded. Over TLS the certificate must name the
+    host, which behind Sentinel or in a Cluster is the address that the servers announce;
+    `ssl_check_hostname=false` waives that.
+
+    It differs from shared memory in these ways:
+
+    - Arrays are copied both ways. A loan is a private array that is sent when it ends.
+    - Setting the server's clock moves the TTLs.
+    - `incr`, `expire`, `pop` and `setdefault` are transactions, which are tried again after a race.
+    - `board.aio` lets the loop run while it waits, but not during a round trip.
+    - A write whose reply is lost is sent again, and applied once. If the timeout runs out first,
+      the call raises a ShoalError that is also a ConnectionError, and it was made once or never.
+    - After a lost connection, watches resume from the last 16,384 commits. Past that they look at
+      every key again, and count an overrun.
+    - A full server raises BoardFull. Reads and deletions go on.
+    - A restart or failover is known by the replication id in `INFO`, or else by its `run_id`. On a
+      managed server that shows neither, it goes unnoticed.
+    - One process offers each task to one `Worker`. If that process dies, new tasks wait up to 3.5 s
+      for another. `bus.claim`, and a worker with a policy of your own, follow every task themselves
+      and race for it, which costs the server more with each one that you add.
     """
 
     def __init__(

@@ -9,6 +9,9 @@ Progress:  an offer that is not claimed goes to another worker: at once if this 
            withdraws, and otherwise after `Timing.offer`. A worker that stops asking is forgotten.
 Election:  the dispatcher holds a key with a short TTL. A worker whose ask goes unanswered takes
            the key if it is free, and dispatches on a thread. It first has every worker ask again.
+           Up to half a second of counts may die with it.
+Order:     in a backlog a worker is offered a task for each free slot, or up to 64 if its tasks are
+           quick, so the order among workers is only approximate.
 """
 
 import secrets
