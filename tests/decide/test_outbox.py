@@ -41,8 +41,10 @@ def test_a_death_after_the_commit_loses_and_repeats_nothing(
     assert messages(board, 1) == tasks(board) == ["once"]
 
 
-def test_a_direct_decision_commits_its_cursor_record_and_task_together(board, tmp_path):
-    text = rule("x", action="job", message="once") + '[action.job]\nkind = "log"\ndurable = false\n'
+@pytest.mark.parametrize("on", ["change", "each"])
+def test_a_direct_decision_commits_its_cursor_record_and_task_together(board, tmp_path, on):
+    text = rule("x", action="job", on=on, message="once")
+    text += '[action.job]\nkind = "log"\ndurable = false\n'
     with running(board, tmp_path, text), board.watch("shoal.*") as watch:
         board.set("x", 1)
         assert messages(board, 1) == tasks(board) == ["once"]
@@ -52,9 +54,7 @@ def test_a_direct_decision_commits_its_cursor_record_and_task_together(board, tm
     assert not any(key.startswith(rule_keys.OUTBOX) for key in commits)
 
 
-def test_a_death_between_an_early_submit_and_the_commit_repeats_nothing(
-    board, tmp_path, monkeypatch
-):
+def test_a_death_before_the_commit_runs_no_action_until_the_replay(board, tmp_path, monkeypatch):
     job = '[action.job]\nkind = "log"\ndurable = false\n'
     text = rule("x", action="job", on="each", message="once") + rule("y", "state") + job
     with running(board, tmp_path, text):
@@ -64,7 +64,7 @@ def test_a_death_between_an_early_submit_and_the_commit_repeats_nothing(
         patch.setattr(_outbox.Outbox, "commit", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             fast.run(*process_of(board, tmp_path, text))
-    assert (tasks(board), records(board)) == (["once"], [])
+    assert (tasks(board), records(board)) == ([], [])
     board.set("y", 1)
     with running(board, tmp_path, text):
         assert sorted(messages(board, 2)) == ["once", "state"]

@@ -9,9 +9,8 @@ the only queue between the rules and the bus.
 3. Submit   The task is submitted under the decision's id, so a second submit does nothing. Then
             the entry is deleted. After a death, `recover` repeats steps 2 and 3 for what is left.
 
-A direct action (one that is not durable, limited or disturbing) is submitted by the rule loop. If
-its rule would decide alike on a replay, that happens even before step 1, to save time. When a
-commit has one decision, and its action is direct or it has none, the three steps are one
+A direct action (one that is not durable, limited or disturbing) is submitted by the rule loop. When
+a commit has one decision, and its action is direct or it has none, the three steps are one
 transaction and it needs no entry. If that finds no room, the steps are taken one by one.
 
 Other actions go to the `OutboxSender`, on a thread of its own. It first syncs any change in the
@@ -25,14 +24,13 @@ The task of an action that is behind goes by the sender too, and waits in the `_
 """
 
 import logging
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from shoal.board import Transaction
 from shoal.decide.notice import Decision, abridged, size_of
-from shoal.decide.saved_state import persistent
 from shoal.errors import BoardFull
 from shoal.tasks.atomic import submit_with
 from shoald.decision._sender import OutboxSender, open_bus
@@ -59,11 +57,16 @@ def _shortened(record: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
+def _write(writes: Mapping[str, Any], tx: Transaction) -> None:
+    for key, value in writes.items():
+        tx.delete(key) if value is None else tx.set(key, value)
+
+
 class Outbox:
-    """The rule loop's side: `recover` once; then `submit_early`, `commit` and `release` in turn."""
+    """The rule loop's side: `recover` once; then `commit` and `release` in turn."""
 
     def __init__(self, context: Context, settings: RuleSettings, sender: OutboxSender) -> None:
-        self._context, self._board, self._pid = context, context.board, os.getpid()
+        self._context, self._board = context, context.board
         self._bus, self._sender = open_bus(self._board), sender
         self._queued: int = self._board.get(rule_keys.QUEUED, 0)
         self._number: int = self._board.get(rule_keys.PUBLISHED, 0)  # of the latest entry
@@ -71,16 +74,8 @@ class Outbox:
         self._attach = {rule.name: set(rule.attach) for rule in rules if rule.attach}
         self._direct = {name for name, each in settings.deliveries.items() if each.is_direct}
         self._gated = {name for name, each in settings.deliveries.items() if each.action.approve}
-        # `each` rules with no cooldown: replaying an event gives the same decision and id.
-        self._replayable = {
-            rule.name
-            for rule in rules
-            if rule.on == "each"
-            and not (rule.cooldown or rule.schedule or rule.group or context.dry_run)
-        }
-        self._submitted_early: set[str] = set()
         self._is_delivered = False  # the last commit has left nothing to publish or submit
-        self._payload_bytes = 0  # of the last task that was submitted here
+        self._is_queued = False  # it has left something for the sender
 
     def recover(self) -> None:
         left = self._board.get_many(self._board.keys(rule_keys.OUTBOX + "*"))
@@ -94,73 +89,47 @@ class Outbox:
                 self._publish(number, decision.record, is_done=not decision.action)
         self._sender.add(self._queued, {}, tasks)
 
-    def submit_early(self, decisions: list[Decision], now: float) -> None:
-        """Stamp the decisions, and submit the tasks that need not wait for the commit."""
-        for decision in decisions:
-            record = decision.record
-            trace = record["trace"]
-            trace["decided"], trace["pid"] = now, self._pid
-            can_go_early = decision.action in self._direct and record["rule"] in self._replayable
-            if can_go_early and self._submit(decision):
-                self._submitted_early.add(record["id"])
-
     def commit(
-        self, writes: Mapping[str, Any], state: Mapping[str, Any], decisions: list[Decision]
-    ) -> dict[str, Any] | None:
-        """Write `writes` and `state`, where None deletes. If this raises, nothing has changed.
+        self, writes: dict[str, Any], for_disk: dict[str, Any], decisions: list[Decision]
+    ) -> None:
+        """Make the writes, where None deletes. If this raises, nothing has changed.
 
-        Returns, for `release`, the state that must go to disk, or None if nothing is to be queued.
+        `for_disk` is the persistent state among them, by its name in the engine.
         """
-        for_disk = persistent(state)
-        is_queued = bool(for_disk)
-        entries = {}
-        for number, decision in enumerate(decisions, self._number + 1):
-            record, action = decision.record, decision.action
+        self._is_queued = bool(for_disk)
+        for decision in decisions:
             if self._context.dry_run:
-                action = record["task"] = None
-            is_queued |= action is not None and action not in self._direct
-            entries[rule_keys.OUTBOX + str(number)] = [record, action, decision.extra]
-
-        def write_state(tx: Transaction) -> None:
-            for key, value in writes.items():
-                tx.delete(key) if value is None else tx.set(key, value)
-            for name, value in state.items():
-                key = rule_keys.state_key(name)
-                tx.delete(key) if value is None else tx.set(key, [name, value])
-            if is_queued:
-                tx.set(rule_keys.QUEUED, self._queued + 1)
-
-        self._is_delivered = len(decisions) == 1 and self._deliver(decisions[0], write_state)
+                decision.record["task"] = None
+            elif decision.action and decision.action not in self._direct:
+                self._is_queued = True
+        if self._is_queued:
+            writes = writes | {rule_keys.QUEUED: self._queued + 1}
+        self._is_delivered = len(decisions) == 1 and self._deliver(decisions[0], writes)
         if not self._is_delivered:
-            with self._board.transaction() as tx:
-                write_state(tx)
-                for key, entry in entries.items():
-                    tx.set(key, entry)
-        self._queued += is_queued
-        return for_disk if is_queued else None
+            entries = {
+                rule_keys.OUTBOX + str(number): [d.record, d.record["task"] and d.action, d.extra]
+                for number, d in enumerate(decisions, self._number + 1)
+            }
+            self._board.transact(partial(_write, writes | entries))
+        self._queued += self._is_queued
 
-    def release(self, decisions: list[Decision], for_disk: dict[str, Any] | None) -> None:
+    def release(self, decisions: list[Decision], for_disk: dict[str, Any]) -> None:
         """Publish what was just committed, and submit or queue its tasks."""
         tasks, direct = {}, self._direct
         for decision in decisions:
             self._number += 1
-            if self._is_delivered:
-                self._report(decision)
-                continue
-            is_done = (
-                decision.record["task"] is None
-                or decision.record["id"] in self._submitted_early
-                or (decision.action in direct and self._submit(decision))
-            )
-            if not is_done:
-                if decision.action in direct:  # its later tasks must not overtake this one
-                    direct = direct - {decision.action}
-                tasks[rule_keys.OUTBOX + str(self._number)] = self._sender.task_of(decision)
-            self._publish(self._number, decision.record, is_done)
+            if not self._is_delivered:
+                is_done = decision.record["task"] is None or (
+                    decision.action in direct and self._submit(decision)
+                )
+                if not is_done:
+                    if decision.action in direct:  # its later tasks must not overtake this one
+                        direct = direct - {decision.action}
+                    tasks[rule_keys.OUTBOX + str(self._number)] = self._sender.task_of(decision)
+                self._publish(self._number, decision.record, is_done)
             self._report(decision)
-        self._submitted_early.clear()
-        if tasks or for_disk is not None:
-            self._sender.add(self._queued, for_disk or {}, tasks)
+        if tasks or self._is_queued:
+            self._sender.add(self._queued, for_disk, tasks)
 
     def _submit(self, decision: Decision) -> bool:
         if not self._sender.admits(task := self._sender.task_of(decision)):
@@ -169,30 +138,20 @@ class Outbox:
             self._bus.submit(**task)
         except (BoardFull, TimeoutError):
             return False  # the sender will wait for room
-        self._payload_bytes = size_of(task["payload"])
-        self._sender.shares.add(task["kind"], self._payload_bytes)
+        self._sender.shares.add(task["kind"], size_of(task["payload"]))
         return True
 
-    def _deliver(self, decision: Decision, write_state: Callable[[Transaction], None]) -> bool:
+    def _deliver(self, decision: Decision, writes: dict[str, Any]) -> bool:
         """Commit, publish and submit in one transaction. False if nothing was written."""
         record, task = decision.record, None
-        if record["id"] in self._submitted_early:
-            size = self._payload_bytes
-        elif record["task"] is None:
-            size = size_of(record)
-        elif decision.action not in self._direct:
-            return False
-        elif self._sender.admits(task := self._sender.task_of(decision)):
-            size = size_of(task["payload"])
-        else:
-            return False
+        if record["task"] is not None:
+            task = self._sender.task_of(decision)
+            if not (decision.action in self._direct and self._sender.admits(task)):
+                return False
+        size = size_of(task["payload"] if task else record)
         shown = record if size <= _PUBLISHED_CHARACTERS else _shortened(record)
-
-        def write(tx: Transaction) -> None:
-            write_state(tx)
-            tx.set(rule_keys.DECISIONS, shown)
-            tx.set(rule_keys.PUBLISHED, self._number + 1)
-
+        published = {rule_keys.DECISIONS: shown, rule_keys.PUBLISHED: self._number + 1}
+        write = partial(_write, writes | published)
         try:
             submit_with(self._bus, task, write) if task else self._board.transact(write)
         except (BoardFull, TimeoutError):

@@ -1,6 +1,7 @@
 """The rule loop: it feeds the board's changes to the engine, and commits what comes out."""
 
 import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from shoal.board import Change, Watch
 from shoal.decide.engine import Engine, Write
 from shoal.decide.notice import Decision, size_of
 from shoal.decide.prompt import Answer
-from shoal.decide.saved_state import CLOCK, FORMAT, persistent
+from shoal.decide.saved_state import CLOCK, FORMAT, VOLATILE, persistent
 from shoal.errors import BoardFull
 from shoal.throttle import LogThrottle
 from shoald.decision._auto_history import KeyHistory
@@ -62,7 +63,7 @@ class RuleLoop:
     ) -> None:
         self._context, self._board, self._clock = context, context.board, clock
         self._captures, self._restored_prefixes = settings.captures, settings.restored
-        self._throttle = LogThrottle(_REPORT_SECONDS)
+        self._throttle, self._pid = LogThrottle(_REPORT_SECONDS), os.getpid()
 
         # What has been read, but not yet fed to the engine.
         self._slices = deque[list[Change]]()
@@ -72,7 +73,7 @@ class RuleLoop:
 
         # What the next commit holds. None deletes.
         self._writes: dict[str, Any] = {}
-        self._state: dict[str, Any] = {}
+        self._for_disk: dict[str, Any] = {}  # the persistent state among those
         self._decisions: list[Decision] = []
         self._blocked_since = inf
 
@@ -206,6 +207,7 @@ class RuleLoop:
         while self._slices and count < _BATCH and self.sender.has_room(size):
             changes, before = self._slices.popleft(), len(self._decisions)
             written.update(self._apply(changes))
+            self._take_decisions()
             count += len(changes)
             size += sum(size_of(d.record) + size_of(d.extra) for d in self._decisions[before:])
         return written
@@ -216,7 +218,6 @@ class RuleLoop:
             engine.apply(changes)
         else:
             changes = self._apply_mixed(changes)
-        self._take_decisions()
         for change in filter(_MISSED, changes):
             self._on_missed(change.key, change.missed)
         latest = {change.key: change for change in changes}
@@ -269,32 +270,30 @@ class RuleLoop:
                 engine.llm_queue.answer(id, msgspec.convert(answer, Answer | str))
 
     def _take_decisions(self) -> None:
-        if decisions := self._engine.take_decisions():
-            self._outbox.submit_early(decisions, self._clock.time())
-            self._decisions += decisions
+        for decision in self._engine.take_decisions():
+            trace = decision.record["trace"]
+            trace["decided"], trace["pid"] = self._clock.time(), self._pid
+            self._decisions.append(decision)
 
     def commit(self, even_if_idle: bool = False) -> bool:
         """False if the board refused it. Nothing is lost then, and the next call tries again."""
-        engine = self._engine
+        engine, writes, for_disk = self._engine, self._writes, self._for_disk
         self._take_decisions()
-        if not (
-            self._writes
-            or engine.saved.has_changes
-            or self._decisions
-            or self._state
-            or even_if_idle
-        ):
+        decisions, has_changes = self._decisions, engine.saved.has_changes
+        if not (writes or has_changes or decisions or even_if_idle):
             return True
-        if engine.saved.has_changes or self._asked:
+        if has_changes or self._asked:
             self._write_questions()
-        self._state |= engine.take_state()
-        decisions = self._decisions
+        for name, value in engine.take_state().items():
+            writes[rule_keys.state_key(name)] = None if value is None else [name, value]
+            if name[0] != VOLATILE:
+                for_disk[name] = value
         try:
-            for_disk = self._outbox.commit(self._writes, self._state, decisions)
+            self._outbox.commit(writes, for_disk, decisions)
         except (BoardFull, TimeoutError) as error:
             self._on_blocked(error)
             return False
-        self._writes, self._state, self._decisions, self._blocked_since = {}, {}, [], inf
+        self._writes, self._for_disk, self._decisions, self._blocked_since = {}, {}, [], inf
         self._outbox.release(decisions, for_disk)
         if engine.heartbeat:
             self._publish_heartbeat(engine.heartbeat.next + engine.clock.skew)

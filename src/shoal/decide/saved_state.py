@@ -73,6 +73,8 @@ class SavedState:
         """The entries that changed since the last call, with None for those that are gone."""
         if self.packed.changed:
             self.packed.write_pages()
+        if not self.changed:
+            return {}
         changed, self.changed = self.changed, {}
         return {name: value and value() for name, value in changed.items()}
 
