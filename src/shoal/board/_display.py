@@ -10,25 +10,24 @@ from shoal.board._values import LIBRARY, Opaque, custom_form, revive_custom
 
 ELEMENTS_SHOWN = 64
 BYTES_SHOWN = 64
+_LONGEST_INTEGER_BITS = 4096
 
 
-def to_json(value: Any) -> Any:
-    """Large arrays and bytes are summarised, and floats that JSON lacks become strings."""
-    if type(value) is str or value is None:
+def to_json(value: Any, depth: float = math.inf) -> Any:
+    """Large arrays and bytes are summarised, and floats that JSON lacks become strings.
+
+    Lists and dicts that lie within `depth` others become "…".
+    """
+    if (kind := type(value)) is str or kind is bool or value is None:
+        return value
+    if kind is int and value.bit_length() <= _LONGEST_INTEGER_BITS:
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
-    if isinstance(value, Enum):
-        return to_json(value.value)
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, int):
-        number = int(value) if isinstance(value, StandIn) else value
-        return number if value.bit_length() <= 4096 else f"<integer of {value.bit_length()} bits>"
     if isinstance(value, dict):
-        return {_name(key): to_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)) and not hasattr(value, "_field_defaults"):
-        return [to_json(item) for item in value]
+        return {_name(k): to_json(item, depth - 1) for k, item in value.items()} if depth else "…"
+    if kind is list or (isinstance(value, list | tuple) and not hasattr(value, "_field_defaults")):
+        return [to_json(item, depth - 1) for item in value] if depth else "…"
     return _rarer(value)
 
 
@@ -36,6 +35,14 @@ def _rarer(value: Any) -> Any:
     match value:
         case bytes() | bytearray():
             return {"bytes": len(value), "hex": value[:BYTES_SHOWN].hex()}
+        case Enum():
+            return to_json(value.value)
+        case str():
+            return str(value)
+        case int() if value.bit_length() > _LONGEST_INTEGER_BITS:
+            return f"<integer of {value.bit_length()} bits>"
+        case int():
+            return int(value) if isinstance(value, StandIn) else value
         case date() | time():
             return value.isoformat()
         case timedelta():
