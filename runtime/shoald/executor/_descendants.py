@@ -51,14 +51,30 @@ def kill_descendants(handler: int, worker_id: str, number: int) -> None:
         time.sleep(0.001)
 
 
-class ForkDetector:
-    """Tells whether this process may have started another, without the cost of reading /proc."""
+class TaskMarks:
+    """In a handler's process: marks what each task starts, so that a later one's timeout spares it.
+
+    A task's mark is set as the one before it ends, so that no task waits for it.
+    """
 
     def __init__(self) -> None:
+        self._mark = lineage.own_mark()
         self._reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+        self._advance()
 
-    def has_forked(self) -> bool:
-        """Since the last call. A child is still there, or else its usage has been added up."""
+    def end_task(self, may_leave_programs: bool) -> list[str]:
+        """Returns the programs that it has left running."""
+        mark = self._mark
+        self._advance()
+        return _left_running(mark) if mark and may_leave_programs and self._has_forked() else []
+
+    def _advance(self) -> None:
+        if self._mark:
+            self._mark = ProcessMark(self._mark.handler, self._mark.task + 1)
+            lineage.set_mark(self._mark)
+
+    def _has_forked(self) -> bool:
+        """Reading /proc is slow. A new child is still there, or its usage has been added up."""
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
@@ -68,8 +84,8 @@ class ForkDetector:
         return True
 
 
-def left_running(mark: ProcessMark) -> list[str]:
-    """In a handler's process: the processes with this mark that are its children, or orphans."""
+def _left_running(mark: ProcessMark) -> list[str]:
+    """The processes with this mark that are this one's children, or orphans."""
     own, found = os.getpid(), []
     for pid in (*lineage.children(own), *lineage.children(os.getppid())):
         if pid != own and lineage.mark_of(pid) == mark:

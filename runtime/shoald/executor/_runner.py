@@ -5,7 +5,6 @@ import logging
 import signal
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from typing import Any
 
 from msgspec.structs import asdict
@@ -16,18 +15,16 @@ from shoal.tasks.task import Handler, Task
 from shoal.tasks.worker_options import is_async
 from shoald.config.executor import ACTIONS_POOL, QuotaConfig, WorkerConfig
 from shoald.executor._bus_provider import BusProvider
-from shoald.executor._descendants import ForkDetector, left_running
+from shoald.executor._descendants import TaskMarks
 from shoald.executor._gate import perform_if_approved
 from shoald.executor._lease_monitor import MonitoredWorker
 from shoald.pipeline.settings import Delivery
-from shoald.process import lineage
 from shoald.process.context import Context
 from shoald.process.user_code import resolve
 
 _SAME_FIELDS = "version", "weight", "lease", "renew", "beat", "on_demand", "idle"
 
 log = logging.getLogger(__name__)
-_task_numbers = count(1)
 
 
 def is_urgent(task: TaskRecord) -> bool:
@@ -80,30 +77,24 @@ def resources(spec: WorkerConfig) -> dict[str, Any]:
 def _handlers(provider: BusProvider, name: str, spec: WorkerConfig) -> dict[str, Handler]:
     context = provider.context
     if name == ACTIONS_POOL:
-        deliveries = provider.settings.deliveries
-        return {kind: _action_handler(context, deliveries[kind]) for kind in spec.handlers}
+        deliveries, marks = provider.settings.deliveries, TaskMarks()
+        return {kind: _action_handler(context, deliveries[kind], marks) for kind in spec.handlers}
     return {kind: resolve(call, context.directory) for kind, call in spec.handlers.items()}
 
 
-def _action_handler(context: Context, delivery: Delivery) -> Handler:
-    """Each task marks what it starts, so that the timeout of a later one spares it."""
+def _action_handler(context: Context, delivery: Delivery, marks: TaskMarks) -> Handler:
     runs_programs = delivery.action.needs(context.directory).sees_processes
     perform = (
         partial(perform_if_approved, context, delivery)
         if delivery.action.approve
         else partial(delivery.perform, context)
     )
-    own, forks = lineage.own_mark(), ForkDetector()
-    if own is None:
-        return perform
 
     def handle(task: Task) -> object:
-        lineage.set_mark(mark := lineage.ProcessMark(own.handler, next(_task_numbers)))
         try:
             return perform(task)
         finally:
-            lineage.set_mark(own)
-            if runs_programs and forks.has_forked() and (left := left_running(mark)):
+            if left := marks.end_task(runs_programs):
                 log.warning(
                     "%s left %s running, until the executor next stops or reloads. "
                     "A command that means to should have detach = true",

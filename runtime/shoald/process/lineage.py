@@ -43,10 +43,8 @@ def set_mark(mark: ProcessMark | None) -> None:
     if mark:
         numbers = mark.handler % _HANDLERS * _TASKS + mark.task % _TASKS
         soft = _IS_MARK | _IS_DETACHED * mark.is_detached | numbers
-    try:
+    with suppress(ValueError, OSError):
         resource.setrlimit(_RLIMIT_LOCKS, (soft, hard))
-    except (ValueError, OSError):  # the hard limit is finite
-        return
 
 
 @contextmanager
