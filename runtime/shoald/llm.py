@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 
 from shoal.decide import prompt
+from shoal.decide.arguments import BOUNDS
 from shoal.errors import ShoalError
 from shoal.units import format_duration
 from shoald.config.rules import Llm
@@ -23,7 +24,7 @@ MAX_RETRIES = 3
 _MAX_LIST_BYTES = 8 << 20
 _NEVER_FALSE = "model", "response_format", "max_tokens"  # so false, in `extra`, removes the key
 # Azure refuses a strict schema with any of these, and Anthropic's API one with most of them.
-_BOUNDS = "minimum", "maximum", "minLength", "maxLength", "pattern", "minItems", "maxItems"
+_BOUNDS = *BOUNDS, "pattern", "multipleOf", "format", "uniqueItems"
 
 FailureKind = Literal["error", "timeout", "invalid", "refused", "filtered"]
 
@@ -86,11 +87,13 @@ def ask(llm: Llm, system: str, user: str, schema: dict[str, Any]) -> str:
     return _content(reply.body, _key(llm))
 
 
-def ask_verdict(llm: Llm, text: str, actions: list[str]) -> tuple[str, prompt.Answer | str]:
+def ask_verdict(
+    llm: Llm, text: str, actions: list[str], parameters: prompt.Parameters | None = None
+) -> tuple[str, prompt.Answer | str]:
     """Put a rule's question. Returns "ok" and the answer, or a kind of failure and its reason."""
     try:
-        reply = ask(llm, prompt.INSTRUCTIONS, text, prompt.schema(actions))
-        return "ok", prompt.parse_answer(reply, actions)
+        reply = ask(llm, prompt.instructions(parameters), text, prompt.schema(actions, parameters))
+        return "ok", prompt.parse_answer(reply, actions, parameters)
     except LlmError as error:
         return error.kind, str(error)
     except ValueError as error:
@@ -110,8 +113,10 @@ def without_bounds(schema: dict[str, Any]) -> dict[str, Any]:
     """The bounds move to each description, where a model can still read them."""
     plain = {name: value for name, value in schema.items() if name not in _BOUNDS}
     if bounds := [f"{name} {schema[name]}" for name in _BOUNDS if name in schema]:
-        plain["description"] = ", ".join(bounds)
-    if "items" in schema:
+        plain["description"] = ", ".join(filter(None, [schema.get("description"), *bounds]))
+    if "anyOf" in schema:
+        plain["anyOf"] = [without_bounds(each) for each in schema["anyOf"]]
+    if isinstance(schema.get("items"), dict):
         plain["items"] = without_bounds(schema["items"])
     if "properties" in schema:
         plain["properties"] = {n: without_bounds(each) for n, each in schema["properties"].items()}

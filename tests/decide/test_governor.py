@@ -198,3 +198,17 @@ def test_no_events_restarts_or_feedback_break_a_limit(seed, gap):
         most_within([t for t, on in ordinary if on == topic], DAY) <= 2 for _, topic in ordinary
     )
     assert most_within([time for time, record in sent if record["rule"] == "alarm"], HOUR) <= 4
+
+
+def test_each_value_of_limit_by_has_its_own_limit_through_a_reboot():
+    text = rule("true", trigger="x", action="pay", message="{x['who']}")
+    text += '[action.pay]\nkind = "log"\nlimit = "1/1h"\n'
+    text += """limit_by = 'x["who"]'\nexhausted = "note"\n"""
+    run = Driver(text).set(0, x={"who": "ann"}).set(1, x={"who": "bob"}).set(2, x={})
+    run.reboot()
+    for at, who in enumerate([{"who": "ann"}, {"who": "ann"}, {"who": "bob"}, {"other": 1}], 10):
+        run.set(at, x=who)
+    assert [each.get("exhausted") for each in run.records("held")] == ["note", None, "note", "note"]
+    run.engine.failed(run.records()[1], "pay")
+    assert run.set(20, x={"who": "bob"}).set(2 * HOUR, x={"who": "eve"}).acts[3:] == [20, 2 * HOUR]
+    assert b"ann" not in b"".join(v for name, v in run.stored.items() if "accounts" in name)

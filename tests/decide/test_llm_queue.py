@@ -179,3 +179,39 @@ def test_a_valid_reply_gives_plain_text_and_nothing_more():
     assert parsed == prompt.Answer("a [2J b", 50, 50, 50, 50, "w", "note")
     assert set(prompt.schema(["note"])["required"]) == set(GOOD)
     assert all(f'"{name}"' in prompt.INSTRUCTIONS for name in GOOD)
+
+
+CHOOSING = rule("x", on="each", ask="?", message="{x}", actions=["note", "other"]) + LLM
+
+
+def test_a_decision_says_if_the_model_saw_another_event():
+    run = Driver(EVENTS).set(0, x="disk 1 failed").set(1, x="disk 2 failed").reply(2, answer(100))
+    first, second = (record["reason"] for record in run.records())
+    assert "shared" not in first and "shared call: it saw only 'disk 1 failed'" in second
+
+
+def test_a_choice_of_action_is_shared_only_by_the_very_same_event():
+    run = Driver(CHOOSING)
+    for amount in *range(100), 0:
+        run.set(0, x=f"I want {amount} back")
+    run.reboot()
+    run.reply(1, answer(100, "other"))
+    assert run.messages == ["I want 0 back"] * 2
+    assert run.engine.llm_queue.waiting("r") == 99
+
+
+@pytest.mark.parametrize(("score", "alerts"), [(75, 1), (10, 0)])
+def test_a_chosen_action_that_scores_too_low_is_not_dropped_silently(score, alerts):
+    run = Driver(CHOOSING).set(0, x="I will sue you")
+    assert json.loads(next(iter(run.calls.values())).text)["least_score"] == 79
+    (record,) = run.reply(1, answer(score, "other")).records("silence")
+    assert "it chose other, which needs 79 to run" in record["reason"]
+    assert len(run.engine.llm_queue.alerts) == alerts
+
+
+def test_the_model_sees_a_trigger_that_the_condition_does_not_read_and_its_nested_past():
+    run = Driver(rule("true", trigger="x", ask="?") + LLM)
+    run.set(0, x={"tags": [1]}).reply(0, answer(0)).set(1, x={"tags": [2]})
+    seen = json.loads(next(iter(run.calls.values())).text)["observed"]
+    assert seen["values"] == {"x": {"tags": [2]}}
+    assert [value for _, value in seen["recent_values"]["x"]] == [{"tags": [2]}, {"tags": [1]}]

@@ -29,7 +29,7 @@ from shoald.app._document import (
     mistake,
     name_of,
 )
-from shoald.app._simulation import Simulation
+from shoald.app._simulation import Model, Simulation
 from shoald.config.app_source import AppSource, RunCalled
 from shoald.config.declaration import Declaration, Declarer
 from shoald.pipeline import Pipeline
@@ -125,7 +125,11 @@ class App(Declarer):
         self, name: str | None = None, /, *, kind: None = None, **fields: Any
     ) -> Callable[[F], F]: ...
     def action(self, subject: Any = None, /, **fields: Any) -> Any:
-        """Make a function an action, which is handed the decision. With `kind`, add such a one."""
+        """Make a function an action. With `kind`, add an action of that kind.
+
+        The function is handed the decision, or else the event and the arguments whose types its
+        signature declares: see `shoal help action.python`.
+        """
 
         def add(name: str, function: Callable[..., Any]) -> None:
             self._writer.add_action(name, function, fields)
@@ -260,12 +264,17 @@ class App(Declarer):
         start: datetime | str | None = None,
         *,
         actions: bool | Iterable[str | Callable[..., Any]] = False,
+        model: Model | None = None,
     ) -> Simulation:
         """The rules on a virtual clock, from `start`. Only the `actions` given really run.
 
         To those, `app.board` is a copy of the simulation's keys, and rules see what they write.
+
+        `model` stands in for the LLM. It is handed each question as a dict, and returns the fields
+        of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or
+        None to be down. The score is 100 unless it gives another.
         """
-        return Simulation(Pipeline.compile(self._config()), start, actions, self._on_board)
+        return Simulation(Pipeline.compile(self._config()), start, actions, self._on_board, model)
 
     @contextmanager
     def _on_board(self, board: "Board") -> Iterator[None]:

@@ -14,11 +14,12 @@ from typing import Any
 from shoald.config import MAX_DEPTH
 from shoald.config.declaration import Declaration
 from shoald.fields import ConfigError
+from shoald.process import signature
 
 _CALLERS = "capture", "worker", "process"  # tables in which a function is one to call
 # In the other tables, these are the fields in which a function may stand, for an action's name.
 _NAMES_AN_ACTION = re.compile(
-    r"\.(actions?|resolved|exhausted|on_failure|via|evidence|fail)(\[\d+\])?$"
+    r"\.(actions?|resolved|exhausted|on_failure|via|evidence|fail|fallback)(\[\d+\])?$"
 )
 
 
@@ -103,10 +104,14 @@ class DocumentWriter:
     def add_action(self, name: str, function: Callable[..., Any], fields: Mapping[str, Any]) -> str:
         if is_generator(function):
             raise mistake(f"action.{name}", "is a generator, so calling it would do nothing")
-        own = {"kind": "python", "call": function, "argument": "decision"}
+        own: dict[str, Any] = {"kind": "python", "call": function}
         if fields.get("argument") == "task":
-            del own["argument"]
-        check_arguments(f"action.{name}", function, 1, "one argument, the decision")
+            check_arguments(f"action.{name}", function, 1, "one argument, the task")
+        else:
+            try:
+                own |= {"argument": "decision", **signature.fields_for(function)}
+            except TypeError as error:
+                raise mistake(f"action.{name}", f"{name_of(function)} {error}") from None
         self.add("action", name, {**fields, **own})
         self._actions[name] = function
         return name

@@ -1,16 +1,21 @@
 """`app.simulate()`: a backtest that is driven a step at a time."""
 
+import json
 import logging
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, chdir
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Self
 
 from shoal import time_limit
-from shoal.board import Blackboard, Board, decode, encode
+from shoal.board import Blackboard, Board, decode, encode, to_json
+from shoal.decide import prompt
 from shoal.decide.expression import check_key
+from shoal.decide.llm_queue import Evidence, LlmCall
+from shoal.decide.notice import Decision
 from shoal.errors import ShoalError
 from shoal.tasks import Task
 from shoal.units import parse_duration
@@ -25,6 +30,10 @@ from shoald.process.context import Context
 log = logging.getLogger(__name__)
 
 Span = float | str | timedelta
+Model = Callable[[dict[str, Any]], Mapping[str, Any] | None]
+
+_USUAL_ANSWER = {"reason": "the test says so", "wording": "", "score": 100, "interruption_cost": 0}
+_USUAL_ANSWER |= {"urgency": 50, "relevance": 50}
 
 
 class Simulation:
@@ -39,6 +48,7 @@ class Simulation:
         start: datetime | str | None,
         actions: bool | Iterable[str | Callable[..., Any]],
         on_board: Callable[[Board], AbstractContextManager[None]],
+        model: Model | None = None,
     ) -> None:
         """Within `on_board(board)`, that is the board that the app's functions see."""
         self._on_board = on_board
@@ -46,9 +56,14 @@ class Simulation:
         self.errors: list[str] = []
         self._pipeline, self._config = pipeline, pipeline.config
         self._real = self._names(actions)
+        self._has_approvals = any(action.approve for action in self._config.action.values())
         self._now = plain_day(self._config.zone) if start is None else self._timestamp(start)
         self._backtest = Backtest(pipeline)
         self._backtest.values = self._values = dict[str, Any]()
+        self._backtest.waiting = self._waiting = dict[str, Decision]()
+        if model and not self._config.llm:
+            raise ShoalError("the app has no `llm`, so its rules would ask no model")
+        self._backtest.model = partial(self._ask, model) if model else None
         self._backtest.on_action = self._perform
         self._backtest.on_error = self._note_error
         with time_limit.enforced():
@@ -94,8 +109,49 @@ class Simulation:
 
     def advance(self, by: Span) -> None:
         """Let that much time pass. What is due at its very end happens too."""
-        self._now += _seconds(by)
+        end = self._now + _seconds(by)
         self._collect(self._backtest.run_until(self._now))
+        while True:  # in steps, since a request for approval may lapse, and any step may make one
+            due = min(self._backtest.next_timer, *map(_expiry, self._waiting.values()), end)
+            self._now = max(self._now, due) if self._has_approvals else end
+            self._collect(self._backtest.run_until(self._now))
+            for decision in [each for each in self._waiting.values() if _expiry(each) <= self._now]:
+                self._collect(self._backtest.settle(decision, "lapsed", self._now))
+                self._collect(self._backtest.run_until(self._now))
+            if self._now >= end:
+                return
+
+    def approve(self, id: str) -> None:
+        """Let the decision with that id go ahead, as `shoal approve ID` would."""
+        self._answer(id, "approved")
+
+    def deny(self, id: str) -> None:
+        """End its wait for approval, as `shoal deny ID` would."""
+        self._answer(id, "denied")
+
+    def _answer(self, id: str, state: str) -> None:
+        if id not in self._waiting:
+            raise ShoalError(f"no decision with the id {id!r} waits for approval")
+        self._collect(self._backtest.settle(self._waiting[id], state, self._now))
+        self.advance(0)
+
+    def _ask(self, model: Model, call: LlmCall) -> prompt.Answer | str:
+        """The answer is checked as a server's would be."""
+        text = call.text
+        if call.evidence and self._config.llm:
+            names, record = Evidence(*call.evidence)
+            found = {name: {"not_run": "this is a simulation"} for name in names}
+            for name in self._real.intersection(names):
+                payload = record | {"id": "evidence", "task": "evidence", "action": name}
+                found[name] = to_json(self._run(name, payload)[0])
+            text = prompt.with_evidence(text, found, self._config.llm.max_prompt)
+        if (given := model(json.loads(text))) is None:
+            return "the test's model gave no answer"
+        reply = json.dumps(to_json({**_USUAL_ANSWER, "action": call.actions[0], **given}))
+        try:
+            return prompt.parse_answer(reply, call.actions, call.parameters)
+        except ValueError as error:
+            return str(error)
 
     def _collect(self, records: Iterator[dict[str, Any]]) -> None:
         with time_limit.enforced():
@@ -107,9 +163,10 @@ class Simulation:
         log.warning("rule %s: %s", rule, why)
 
     def _perform(self, name: str, payload: dict[str, Any]) -> list[KeyWrite]:
-        """Run the action, if it is a real one, on a board of its own. Returns what it wrote."""
-        if name not in self._real:
-            return []
+        return self._run(name, payload)[1] if name in self._real else []
+
+    def _run(self, name: str, payload: dict[str, Any]) -> tuple[object, list[KeyWrite]]:
+        """Run the action on a board of its own. Returns its result, and what it wrote."""
         delivery = self._pipeline.rules.deliveries[name]
         task = Task(payload["id"], name, decode(encode(payload)))
         with Blackboard(f"simulation-{uuid.uuid4().hex}") as board:
@@ -118,12 +175,12 @@ class Simulation:
             run = Invocation(Context("simulation", self._config, board), task, delivery.templates)
             with chdir(self._config.directory), self._on_board(board):
                 if isinstance(action := delivery.action, PythonAction):
-                    action.call_with(self._config.app.find(action.call), run)
+                    result = action.call_with(self._config.app.find(action.call), run)
                 else:
-                    action.perform(run)
-            return [
+                    result = action.perform(run)
+            return result, [
                 *_changes(board, versions),
-                *action.result_writes(run.output or "", self._backtest.now),
+                *action.result_writes(run.output, self._backtest.now),
             ]
 
     def _names(self, actions: bool | Iterable[str | Callable[..., Any]]) -> frozenset[str]:
@@ -143,6 +200,10 @@ class Simulation:
     def _timestamp(self, start: datetime | str) -> float:
         moment = datetime.fromisoformat(start) if isinstance(start, str) else start
         return moment.replace(tzinfo=moment.tzinfo or self._config.zone).timestamp()
+
+
+def _expiry(decision: Decision) -> float:
+    return float(decision.record["approval"]["expires"])
 
 
 def _seconds(span: Span) -> float:

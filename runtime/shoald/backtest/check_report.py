@@ -1,6 +1,5 @@
 """What `shoal check` says of the rules: each one's route, and how the config's own tests end."""
 
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -54,8 +53,9 @@ def review(pipeline: Pipeline) -> Review:
 def _approvals(config: Config) -> Iterator[str]:
     for name, action in config.action.items():
         if approve := action.approve:
+            which = f"a run for which {approve.when}" if approve.when else "each run"
             yield (
-                f"action {name}: each run waits up to {format_duration(approve.within)} for "
+                f"action {name}: {which} waits up to {format_duration(approve.within)} for "
                 f"approval by `shoal approve`, and {approve.via} asks for it, even in quiet hours"
             )
 
@@ -82,19 +82,21 @@ def _route(rule: Rule, action: str, config: Config) -> Iterator[str]:
     if rule.urgent:
         route = "acts at once, being urgent"
     elif unsure:
-        route = f"{unsure}, so it {_slow_route(rule, high, config.llm)}"
+        route = f"{unsure}, so it {_slow_route(rule, high, config)}"
     elif doubt(rule, low, 0):
-        route = f"acts at once above 0.70; else it {_slow_route(rule, 0.7, config.llm)}"
+        route = f"acts at once above 0.70; else it {_slow_route(rule, 0.7, config)}"
     else:
         route = "acts at once"
     yield f"rule {rule.name} -> {', '.join(choices)}: {score}; {route}"
     if config.llm and doubt(rule, low, 0):
+        if len(rule.actions) > 1 and not _only_chooses(rule, config):
+            yield "  with a lower score, the action that the model chose does not run"
         lines = _with_model(rule, action, high if unsure else 0.7, config.llm)
         yield from (f"  {line}" for line in lines)
     if disturbs and not (rule.urgent or unsure):
         count = next(n for n in range(1, 9) if doubt(rule, high, n))
         dismissals = f"{count} dismissal{'s' * (count > 1)}"
-        yield f"  after {dismissals}, it {_slow_route(rule, high, config.llm)}"
+        yield f"  after {dismissals}, it {_slow_route(rule, high, config)}"
     if limits := list(_limits(rule, choices, config)):
         yield f"  can be held by: {'; '.join(limits)}"
     yield from (f"  warning: {warning}" for warning in _warnings(rule, config, high))
@@ -139,18 +141,18 @@ def _follow_ups(rule: Rule, config: Config) -> Iterator[str]:
             yield f"its escalation can be held by: {'; '.join(holds)}"
 
 
-def _needed(fusion: Fusion, score: float) -> int:
-    """The least score from the model at which a rule acts. Over 100, there is none."""
-    return max(0, math.ceil(round((fusion.act - fusion.fuse(score, 0)) / fusion.weight * 100, 6)))
+def _only_chooses(rule: Rule, config: Config) -> bool:
+    return len(rule.actions) > 1 and any(config.action[name].schema for name in rule.actions)
 
 
-def _slow_route(rule: Rule, score: float, fusion: Fusion | None) -> str:
+def _slow_route(rule: Rule, score: float, config: Config) -> str:
+    fusion = config.llm
     otherwise = "acts" if fallback(rule, score) == "act" else "stays silent"
     if fusion is None:
         return f"{otherwise} by its fallback, as there is no [llm]"
-    return (
-        f"needs {_needed(fusion, score)} of 100 from the model, and {otherwise} without an answer"
-    )
+    if _only_chooses(rule, config):
+        return f"runs whichever action the model chooses, and {otherwise} without an answer"
+    return f"needs {fusion.needed(score)} of 100 from the model, and {otherwise} without an answer"
 
 
 def _with_model(rule: Rule, action: str, score: float, fusion: Fusion) -> Iterator[str]:
@@ -182,7 +184,8 @@ def _limits(rule: Rule, choices: tuple[str, ...], config: Config) -> Iterator[st
         yield "a mute"
     for name in choices:
         if limit := config.action[name].limit:
-            yield f"the limit of {name}, {limit}"
+            by = config.action[name].limit_by
+            yield f"the limit of {name}, {limit}" + (f" for each {by}" if by else "")
     if rule.cooldown:
         yield f"a cooldown of {format_duration(rule.cooldown)}"
     yield from (f"rule {name}" for name in rule.unless)
@@ -192,7 +195,11 @@ def _warnings(rule: Rule, config: Config, score: float) -> Iterator[str]:
     if doubt(rule, score, 0):
         if config.llm is None and fallback(rule, score) == "silence":
             yield 'it can never act: add an [llm], raise its value, or set fallback = "act"'
-        elif config.llm and (needed := _needed(config.llm, score)) >= _HARDLY:
+        elif (
+            config.llm
+            and not _only_chooses(rule, config)
+            and (needed := config.llm.needed(score)) >= _HARDLY
+        ):
             how = "never" if needed > 100 else "hardly"
             yield f"it can {how} act on the model's answer: raise its value, or lower llm.act"
     if rule.urgent and (rule.ask or rule.actions or rule.context or rule.fallback):
@@ -200,7 +207,7 @@ def _warnings(rule: Rule, config: Config, score: float) -> Iterator[str]:
     is_fixed = not (isinstance(rule.value, str) or isinstance(rule.urgency, str))
     if rule.urgent or (is_fixed and not doubt(rule, score, 0)):
         until = "" if rule.urgent else " until its notices are dismissed: add `ask`"
-        for name in ("evidence", "learn"):
+        for name in ("evidence", "learn") if rule.urgent else ("actions", "evidence", "learn"):
             if getattr(rule, name):
                 yield f"it is sure, so `{name}` is unused{until}"
     elif rule.learn and rule.evidence:

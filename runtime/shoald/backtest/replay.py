@@ -17,7 +17,7 @@ from shoal.tasks import Permanent
 from shoald.config.rules import Llm
 from shoald.kinds.action import KeyWrite
 from shoald.pipeline import Pipeline
-from shoald.process import action_keys
+from shoald.process import action_keys, approval_keys
 
 _FORGET_EVERY = 1024
 _NOT_RUN = {"not_run": "this is a replay of past data"}
@@ -40,6 +40,10 @@ def plain_day(zone: tzinfo, clock: str = "12:00") -> float:
     return datetime.combine(date(2001, 1, 1), time.fromisoformat(clock), zone).timestamp()
 
 
+def _event_of(decision: Decision) -> dict[str, Any]:
+    return {"event": decision.extra["event"]} if "event" in decision.extra else {}
+
+
 class Backtest:
     """`run` yields the decisions, and the attributes count what else happened.
 
@@ -54,6 +58,8 @@ class Backtest:
         self._app = pipeline.config.app
         # It may really run the action, and then returns what that wrote.
         self.on_action: Callable[[str, dict[str, Any]], list[KeyWrite]] = lambda name, payload: []
+        self.model: Callable[[LlmCall], Answer | str] | None = None  # stands in for the server
+        self.waiting: dict[str, Decision] | None = None  # for approval, by id, if it is given one
         self.on_error: Callable[[str, str], None] = lambda rule, why: None
         self.values: dict[str, Any] | None = None  # if it is given one, each key's value is kept
         self.failing: set[str] = set()  # actions whose every run fails for good
@@ -129,6 +135,10 @@ class Backtest:
         if not next(self._steps) % _FORGET_EVERY:
             engine.saved.discard_changes()
 
+    @property
+    def next_timer(self) -> float:
+        return min(self._engine.clock.due, self._expiries[0][0] if self._expiries else inf)
+
     def run_until(self, end: float) -> Iterator[dict[str, Any]]:
         return self._pass_time(self._engine, nextafter(end, inf))
 
@@ -157,7 +167,9 @@ class Backtest:
             while calls := engine.llm_queue.calls():
                 id, call = next(iter(calls.items()))
                 self.calls += 1
-                if self._llm:
+                if self.model:
+                    engine.llm_queue.answer(id, self.model(call))
+                elif self._llm:
                     engine.llm_queue.answer(id, self._ask(self._llm, call))
                 else:
                     engine.llm_queue.skip(id, "no --llm")
@@ -191,8 +203,11 @@ class Backtest:
                 self._count_link(rule, rule)
 
     def _note_approval(self, decision: Decision) -> bool:
-        """Whether its action would wait for a person. Nobody answers here, so it never runs."""
-        approve = decision.action and self._rules.deliveries[decision.action].action.approve
+        """Whether its action would wait for a person. It runs only if `settle` says so."""
+        delivery = self._rules.deliveries.get(decision.action or "")
+        approve = delivery.action.approve if delivery else None
+        if delivery and approve and not delivery.needs_approval(decision.record | decision.extra):
+            return False
         if approve:
             expires = self._engine.clock.now + approve.within
             decision.record["approval"] = {
@@ -200,7 +215,26 @@ class Backtest:
                 "via": approve.via,
                 "expires": expires,
             }
+            if self.waiting is not None:
+                self.waiting[decision.record["id"]] = decision
         return bool(approve)
+
+    def settle(self, decision: Decision, state: str, now: float) -> Iterator[dict[str, Any]]:
+        """End a wait for approval as the executor would: "approved", "denied" or "lapsed"."""
+        assert decision.action and self.waiting is not None
+        engine, record, name = self._engine, decision.record, decision.action
+        del self.waiting[record["id"]]
+        record["approval"]["state"] = state
+        engine.advance(now)
+        if state == "approved":
+            self._write(engine, decision)
+        else:
+            engine.failed(record | {"ending": state}, name)
+            message = f"{name} was not approved (for {record['rule']}: {record['message']})"
+            ending = {"id": record["id"], "message": message} | _event_of(decision)
+            key = approval_keys.ENDED + name
+            engine.apply([(key, ending, next(self._versions), engine.clock.now, "set", 0)])
+        yield from self._carry_out(engine)
 
     def _write(self, engine: Engine, decision: Decision) -> bool:
         assert decision.action
@@ -215,7 +249,7 @@ class Backtest:
         if real := self.on_action(decision.action, record | decision.extra):
             writes = list({write.key: write for write in (*writes, *real)}.values())
         if decision.action in self.failing:
-            writes = self._fail(engine, decision.action, record)
+            writes = self._fail(engine, decision.action, decision)
         if self.recorded:
             self.left_out |= self.recorded.intersection(write.key for write in writes)
             writes = [write for write in writes if write.key not in self.recorded]
@@ -234,16 +268,20 @@ class Backtest:
             engine.apply(changes)
         return bool(writes)
 
-    def _fail(self, engine: Engine, name: str, record: dict[str, Any]) -> list[KeyWrite]:
+    def _fail(self, engine: Engine, name: str, decision: Decision) -> list[KeyWrite]:
         """Tell the rules of a failure as the executor would. Returns what it would write."""
         action, error = self._rules.deliveries[name].action, "the test made it fail"
+        record = decision.record
         has_run = action.needs(self._directory).sees_processes and not action.disturbs
         engine.failed(record | {"has_run": has_run, "ending": "failed"}, name)
         key = action_keys.FAILING + name
         message = f"{name} failed: {error} (for {record['rule']}: {record['message']})"
         last = {"failing": False, "message": message}  # false first, so `on_failure` fires anew
         engine.apply([(key, last, next(self._versions), engine.clock.now, "set", 0)])
-        return [*action.result_writes(error, None), KeyWrite(key, last | {"failing": True})]
+        return [
+            *action.result_writes(error, None),
+            KeyWrite(key, last | {"failing": True} | _event_of(decision)),
+        ]
 
     def _count_link(self, rule: str, writer: object) -> None:
         self._chain[writer] += 1
@@ -260,7 +298,7 @@ class Backtest:
         if call.evidence:
             absent = dict.fromkeys(Evidence(*call.evidence).actions, _NOT_RUN)
             text = with_evidence(text, absent, llm.max_prompt)
-        _, result = ask_verdict(llm, text, call.actions)
+        _, result = ask_verdict(llm, text, call.actions, call.parameters)
         self.failed_calls += isinstance(result, str)
         return self._hide(result) if isinstance(result, str) else result
 

@@ -149,14 +149,16 @@ def submit(
     """Submit a task, and print its id. A JSON of - is read from standard input.
 
     An action's task has that action's attempts, timeout and durable, unless others are given.
+    If the action is a function with parameters, the JSON is an object that gives them by name.
     With --wait, the exit status is 1 if the task fails or is cancelled.
     """
     from shoald.process import approval_keys, rule_keys
-    from shoald.process.action_keys import submit_options
+    from shoald.process.action_keys import check_payload, submit_options
     from shoald.queries.tasks import unoffered
 
     value = parse_json(payload)
     bus = open_bus(board_name, bus_name, hive)
+    check_payload(bus, kind, value)
     source, default = click.get_current_context().get_parameter_source, ParameterSource.DEFAULT
     options = {name: given for name, given in options.items() if source(name) is not default}
     for name, value_given in options.items():
@@ -169,7 +171,8 @@ def submit(
     if warning := unoffered(bus, kind):
         click.echo(f"shoal: {printable(warning)}", err=True)
     if bus.name == "tasks" and kind + approval_keys.RULE in rule_keys.rule_names(bus.board):
-        click.echo(f"shoal: {printable(kind)} waits for `shoal approve`", err=True)
+        waits = "waits for `shoal approve`, unless its `approve.when` is false"
+        click.echo(f"shoal: {printable(kind)} {waits}", err=True)
     if not wait:
         print_json({"id": task_id}) if as_json else click.echo(printable(task_id))
         return

@@ -1,8 +1,10 @@
 """`shoal why`, `shoal ack`, `shoal feedback` and `shoal mute`."""
 
 import json
+import os
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -30,7 +32,7 @@ _LISTED = 20
 
 
 @click.command()
-@click.argument("subject", metavar="[RULE[:VALUE]|ID]", required=False)
+@click.argument("subject", metavar="[RULE[:VALUE]|ID|TEXT]", required=False)
 @click.argument("value", metavar="", required=False)
 @board_option
 @json_option
@@ -38,7 +40,8 @@ def why(subject: str | None, value: str | None, board_name: str | None, as_json:
     """Explain a decision, or why a rule is not firing now. Alone, list the latest decisions.
 
     VALUE is one value of the rule's `by`, or one key of its `for_each`, and '*:VALUE' is that in
-    every rule. The first four or more characters of an ID will do, if no other id has them.
+    every rule. The first four or more characters of an ID will do, if no other id has them. Any
+    other TEXT lists the latest decisions that have it in their message, inputs or arguments.
     """
     from shoald import rule_client
     from shoald.queries import rules as queries
@@ -55,6 +58,8 @@ def why(subject: str | None, value: str | None, board_name: str | None, as_json:
     name, key = _rule_and_value(subject, value)
     if name not in rules and not (name == "*" and key):
         if key or (record := rule_client.find_decision(board, subject)) is None:
+            if value is None and (found := _search(board, subject)):
+                return print_json(found) if as_json else _print_decisions(found)
             hint = queries.suggestion(board, subject)
             raise ShoalError(f'there is no rule or decision "{name}"{hint}')
         return print_json(record) if as_json else _print(_about_decision(record))
@@ -108,6 +113,14 @@ def _explain_rule(board: "Board", rule: "Rule", key: str | None, as_json: bool) 
         _print_decisions(latest)
 
 
+def _search(board: "Board", text: str) -> list[Record]:
+    from shoald.queries import decisions
+
+    paths = board.get(daemon_keys.PATHS)
+    state_dir = Path(paths["state_dir"] if paths else os.devnull)
+    return decisions.search(board, state_dir, text=text, limit=_LISTED)
+
+
 def _print(lines: Iterable[str]) -> None:
     click.echo("\n".join(map(printable, lines)))
 
@@ -147,6 +160,8 @@ def _about_decision(record: Record) -> Iterator[str]:
     for name in ("error", "message", "wording", "topic", "action", "task", "until", "exhausted"):
         if record.get(name):
             yield f"  {name:<8} {record[name]}"
+    for name, value in record.get("arguments", {}).items():
+        yield f"  argument {name} = {json.dumps(value, ensure_ascii=False)}"
     if approval := record.get("approval"):
         yield f"  approval {_about_approval(approval)}"
     if record.get("group"):

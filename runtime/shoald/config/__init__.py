@@ -16,7 +16,7 @@ import msgspec
 from msgspec import field
 
 from shoal.decide.policy import Governor, Heartbeat, Rule
-from shoald.config import _kinds, executor, mcp, odd_spaces, rules, supervisor, swarm
+from shoald.config import _kinds, _parameters, executor, mcp, odd_spaces, rules, supervisor, swarm
 from shoald.config._convert import MAX_DEPTH, Converter
 from shoald.config.app_source import MAX_BYTES, AppSource, read_file
 from shoald.config.declaration import Declaration
@@ -45,7 +45,7 @@ __all__ = [
     "schema",
 ]
 
-_AREAS = (supervisor, _kinds, rules, executor, swarm, mcp)
+_AREAS = (supervisor, _kinds, rules, _parameters, executor, swarm, mcp)
 
 
 class ConfigFile(ConfigTable, frozen=True, kw_only=True):

@@ -87,7 +87,7 @@ class Converter:
             value = _VARIABLE.sub(self._expand, value)
             if any(isinstance(o, inspect.StrType | inspect.AnyType) for o in options):
                 return value
-        if parse := _parser(expected):
+        if parse := _extra(expected, "parse"):
             return parse(value)
         for option in options:
             if isinstance(option, inspect.FloatType) and isinstance(value, float):
@@ -98,7 +98,8 @@ class Converter:
             elif isinstance(option, inspect.CustomType) and option.cls is Path:
                 return self._path(value)
             elif isinstance(option, inspect.LiteralType) and value not in option.values:
-                raise ValueError(not_among(value, [str(each) for each in option.values]))
+                why = not_among(value, [str(each) for each in option.values])
+                raise ValueError(f"{why}: {hint}" if (hint := _extra(expected, "hint")) else why)
             elif type(option) in _SCALARS and value != written:
                 return msgspec.convert(value, _SCALARS[type(option)], strict=False)
         return value
@@ -131,11 +132,11 @@ def _options(expected: inspect.Type) -> list[inspect.Type]:
     return [] if isinstance(expected, inspect.NoneType) else [expected]
 
 
-def _parser(expected: inspect.Type) -> Any:
+def _extra(expected: inspect.Type, name: str) -> Any:
     if isinstance(expected, inspect.Metadata):
-        return (expected.extra or {}).get("parse") or _parser(expected.type)
+        return (expected.extra or {}).get(name) or _extra(expected.type, name)
     if isinstance(expected, inspect.UnionType):
-        return next(filter(None, map(_parser, expected.types)), None)
+        return next(filter(None, (_extra(each, name) for each in expected.types)), None)
     return None
 
 

@@ -63,6 +63,8 @@ def _check_limit(action: Action) -> None:
         count, _ = action.allowance or (0, 0.0)
     except ValueError as error:
         raise ConfigError("limit", str(error)) from None
+    if action.limit_by is not None and action.limit is None:
+        raise ConfigError("limit_by", "needs a `limit` to apply")
     if count > MAX_LIMIT:
         raise ConfigError("limit", f'"{action.limit}" is over {MAX_LIMIT:,} runs')
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_RULES = 10_000
 MAX_EVIDENCE = 8
 _NO_IT = "`it` and `it_key` need a `for_each` or a `by`"
+_TEMPLATE_FIELD = re.compile(r"\{[A-Za-z_][^{}=]*\}")  # a series' labels, as in {a="b"}, are none
 _NAME = re.compile(r"\w[\w .-]{0,79}")
 
 
@@ -34,7 +35,18 @@ class Llm(Fusion, frozen=True, kw_only=True):
     """An OpenAI-compatible server, which judges what the rules are unsure of."""
 
     url: str
-    """The server's address, such as `"http://127.0.0.1:8080/v1"`."""
+    """The server's address, such as `"http://127.0.0.1:8080/v1"`.
+
+    Calls and `shoal doctor` use `HTTPS_PROXY`, `HTTP_PROXY` or `ALL_PROXY`, in either case, if it
+    names an HTTP proxy. A SOCKS proxy is an error. Loopback goes direct, and so does whatever
+    `NO_PROXY` lists: names with their subdomains, addresses, networks such as `10.0.0.0/8`, or `*`.
+    For a service, put the variables in the unit's `EnvironmentFile`.
+
+    A query stays after the path. If it has `api-version`, as Azure's does, the key is also sent in
+    the header `api-key`. Anthropic's compatibility layer ignores `response_format`, so there only
+    the prompt asks for the form. An error that comes with status 200, as OpenRouter's may, is
+    reported as an error.
+    """
     model: str
     """The model, as the server names it."""
     api_key_env: str | None = None
@@ -42,10 +54,18 @@ class Llm(Fusion, frozen=True, kw_only=True):
     extra: dict[str, Any] = field(default_factory=dict)
     """Fields to merge into each request.
 
-    Setting `response_format`, `model` or `max_tokens` to `false` removes that field instead.
+    Setting `response_format`, `model` or `max_tokens` to `false` removes that field instead. If a
+    server refuses any schema, set `response_format = { type = "json_object" }`, or to `false`.
+
+    Shoal sends no limit of tokens. To cap a reply, add `max_completion_tokens` for OpenAI, whose
+    reasoning models refuse `max_tokens`, and `max_tokens` for Ollama, which ignores the other.
     """
     schema_bounds: bool = False
-    """Send the schema's bounds, which help a small local model and which Azure refuses."""
+    """Send the schema's bounds, which help a small local model and which Azure refuses.
+
+    Otherwise they are sent only as descriptions. Shoal enforces them either way: a number out of
+    range is an invalid reply, and a sentence is cut at 200 characters.
+    """
 
 
 class Input(ConfigTable, frozen=True, kw_only=True):
@@ -212,6 +232,10 @@ def _syntax_errors(rule: Rule) -> Iterator[tuple[str, str]]:
                 check_key(key)
             except ExpressionError as error:
                 yield name, str(error)
+            if _TEMPLATE_FIELD.search(key):
+                remedy = "to look a value up for each event, name a function in `evidence`"
+                why = f'takes keys and not templates, so "{key}" would stay as it is'
+                yield name, f"{why}: {remedy}" if name == "context" else why
             if key in (IT, IT_KEY) and not has_it:
                 yield name, _NO_IT
     try:

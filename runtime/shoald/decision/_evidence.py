@@ -17,6 +17,7 @@ from shoal.tasks.keys import slug
 from shoal.units import format_duration
 from shoald.process import action_keys
 from shoald.process.context import Context
+from shoald.process.secrets import hidden_in
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def gather(context: Context, question: str, evidence: Evidence, seconds: float) 
             found[name] = {"failed": f"it could not be started: {error}"}
     for name, id in tasks.items():
         found[name] = _outcome(context, bus, id, deadline, seconds)
-    return {name: _hidden(context, found[name]) for name in evidence.actions}
+    return {name: hidden_in(found[name], context.hide) for name in evidence.actions}
 
 
 def _outcome(context: Context, bus: TaskBus, id: str, deadline: float, seconds: float) -> Any:
@@ -73,12 +74,3 @@ def _outcome(context: Context, bus: TaskBus, id: str, deadline: float, seconds: 
         raise
     except ShoalError as error:
         return {"failed": f"its result cannot be read: {error}"}
-
-
-def _hidden(context: Context, value: Any) -> Any:
-    """The config's secrets must not go to the model's server."""
-    if isinstance(value, dict):
-        return {context.hide(str(name)): _hidden(context, item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_hidden(context, item) for item in value]
-    return context.hide(value) if isinstance(value, str) else value

@@ -44,7 +44,7 @@ def _answer(context: Context, llm: Llm, id: str, call: LlmCall) -> None:
             found = gather(context, id, Evidence(*call.evidence), llm.timeout)
             text = prompt.with_evidence(text, found, llm.max_prompt)
         if not context.stopping.is_set() and _take(context, id):
-            _call(context, llm, id, text, call.actions)
+            _call(context, llm, id, call._replace(text=text))
 
 
 def _take(context: Context, id: str) -> bool:
@@ -58,11 +58,11 @@ def _take(context: Context, id: str) -> bool:
     return context.board.transact(write)
 
 
-def _call(context: Context, llm: Llm, id: str, text: str, actions: list[str]) -> None:
+def _call(context: Context, llm: Llm, id: str, call: LlmCall) -> None:
     from shoald.llm import ask_verdict  # aiohttp is large, and an idle daemon never needs it
 
     began = time.monotonic()
-    result, answer = ask_verdict(llm, text, actions)
+    result, answer = ask_verdict(llm, call.text, call.actions, call.parameters)
     if isinstance(answer, str):
         answer = context.hide(answer)
         log.warning("%s", answer)

@@ -21,6 +21,7 @@ from shoal.tasks.record import TaskRecord
 from shoal.tasks.task import UnknownTask
 from shoal.throttle import LogThrottle
 from shoal.units import format_duration
+from shoald.executor._failures import event_for_on_failure
 from shoald.executor._gate import MAX_WAITING, settings_digest
 from shoald.pipeline.settings import Delivery
 from shoald.process import action_keys, approval_keys, rule_keys
@@ -40,7 +41,8 @@ class ApprovalMonitor:
         self, context: Context, deliveries: Mapping[str, Delivery], after_alerts: Collection[str]
     ) -> None:
         self._context, self._board, self._after_alerts = context, context.board, after_alerts
-        self._monitor = BusMonitor(TaskBus(context.board))
+        self._bus, self._deliveries = TaskBus(context.board), deliveries
+        self._monitor = BusMonitor(self._bus)
         self._settings = {
             name: settings_digest(each) for name, each in deliveries.items() if each.action.approve
         }
@@ -72,6 +74,7 @@ class ApprovalMonitor:
         board = self._board
         board.declare(approval_keys.LOG, history=log_length(board, rule_keys.HISTORY, 512))
         board.declare(approval_keys.ASK + "*", history=2 * MAX_WAITING)
+        board.declare(approval_keys.ENDED + "*", history=2 * MAX_WAITING)
         for request in approval_keys.read(board).values():  # a reboot has emptied the log
             board.set(approval_keys.LOG, [request.task, request.approval()])
         self._is_started = True
@@ -153,11 +156,20 @@ class ApprovalMonitor:
             self._context.beat()
             with suppress(UnknownTask):
                 self._monitor.transitions.cancel(task_id, reason=f"it {why}")
+        name, ending = request.action, dict[str, Any]()
+        is_followed = name in self._settings and self._deliveries[name].action.on_failure
+        if is_followed and request.state != "cancelled":
+            if name + approval_keys.UNAPPROVED not in self._running_rules():
+                return  # as just after a reboot: the request is closed once that rule can hear
+            ending = {"id": request.id, "message": _about(request, f"{why}, and did not run")}
+            ending |= event_for_on_failure(self._bus, self._deliveries, name, request.task)
 
         def close(tx: Transaction) -> bool:
             if not _remove(request, tx):
                 return False
             self._log_state(request, tx)
+            if ending:
+                tx.set(approval_keys.ENDED + name, ending)
             if request.decision:  # which gives back what it used of the limits
                 facts = request.decision | {"ending": request.state}
                 tx.set(rule_keys.INBOX, ["failed", facts, request.action])
@@ -188,7 +200,7 @@ class ApprovalMonitor:
                 self._alert(request, f"waits for approval, but {why}")
         else:
             with suppress(UnknownTask):  # until it is on the bus, a reboot could lose it
-                TaskBus(self._board).payload(decision["id"])
+                self._bus.payload(decision["id"])
                 self._update(request, notice=_SENT)
 
     def _running_rules(self) -> set[str]:
@@ -275,7 +287,7 @@ def _record_of_submission(request: ApprovalRequest) -> dict[str, Any]:
         "outcome": "act",
         "system": "fast",
         "score": 1.0,
-        "reason": "it is evidence" if request.decision else "a person or a program submitted it",
+        "reason": "it is evidence" if request.decision else f"it was submitted, to {request.would}",
         "message": request.message,
         "inputs": {},
         "topic": request.action,

@@ -99,6 +99,8 @@ class FailureReporter:
         shown = action_keys.failed_decisions(board)
         self._shown_failed = {id: None for id, error in shown.items() if error}
         options = {name: each.action.task_options for name, each in self._deliveries.items()}
+        schemas = {name: each.action.schema for name, each in self._deliveries.items()}
+        board.set(action_keys.PARAMETERS, {name: each for name, each in schemas.items() if each})
         board.set(action_keys.OPTIONS, options)
         self._is_started = True
 
@@ -141,7 +143,8 @@ class FailureReporter:
         self._write_result(failure)
         if self._deliveries[failure.action].action.on_failure:  # so that its rule fires anew
             action_keys.clear_failing(self._board, failure.action)
-        if self._board.transact(partial(self._publish, failure, decision, message)):
+        event = event_for_on_failure(self._bus, self._deliveries, failure.action, failure.task)
+        if self._board.transact(partial(self._publish, failure, decision, message, event)):
             self._context.metrics.count("alerts")
         log.error("%s", message, extra={"task_id": failure.task})
 
@@ -167,13 +170,18 @@ class FailureReporter:
             board.transact(write)
 
     def _publish(
-        self, failure: _Failure, decision: dict[str, Any] | None, message: str, tx: Transaction
+        self,
+        failure: _Failure,
+        decision: dict[str, Any] | None,
+        message: str,
+        event: dict[str, Any],
+        tx: Transaction,
     ) -> bool:
         """Returns whether it raised an alert."""
         name, (version, _) = failure.action, self._cursor()
         tx.set(CURSOR, [self._board.epoch, failure.version or version, failure.time])
         facts = {"task": failure.task, "message": shortened_alert(message), "time": time.time()}
-        tx.set(action_keys.FAILING + name, {"failing": True, **facts})
+        tx.set(action_keys.FAILING + name, {"failing": True, **facts, **event})
         alert = {"topic": f"action.{name}", "process": self._context.name, **facts}
         if decision:
             self._show(decision, name, failure.error[:QUOTED_CHARACTERS], tx)
@@ -225,6 +233,20 @@ class FailureReporter:
             if self._remembered.get(key) != entry.version:
                 self._monitor.remember(key)
                 self._remembered[key] = entry.version
+
+
+def event_for_on_failure(
+    bus: TaskBus, deliveries: Mapping[str, Delivery], name: str, task_id: str
+) -> dict[str, Any]:
+    """{"event": ...} if the task had one, and its action's `on_failure` takes it. Else nothing."""
+    action = deliveries[name].action
+    if action.on_failure and action.event_name and deliveries[action.on_failure].action.event_name:
+        with suppress(UnknownTask):
+            payload = bus.payload(task_id)
+            field = "event" if is_decision(payload, task_id) else action.event_name
+            if isinstance(payload, dict) and field in payload:
+                return {"event": payload[field]}
+    return {}
 
 
 def is_decision(payload: object, task_id: str) -> bool:

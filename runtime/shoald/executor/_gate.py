@@ -44,6 +44,10 @@ def _digest(data: bytes) -> str:
 
 
 def perform_if_approved(context: Context, delivery: Delivery, task: Task) -> object:
+    # A run that has asked once goes by the answer, even if a reload has changed `when` since.
+    is_needed = delivery.action.needs_approval(ActionInput(task, delivery.templates))
+    if not (is_needed or task.id in context.board.get(approval_keys.REQUESTS, {})):
+        return delivery.perform(context, task)
     if context.dry_run:
         log.info("dry run: %s would wait for approval", delivery.name, extra={"task_id": task.id})
         return delivery.perform(context, task)

@@ -103,7 +103,16 @@ def attempts(board: Board, cursor: int = 0, key: str = ATTEMPTS) -> AttemptReade
 
 def redacted(context: Context, record: dict[str, Any]) -> dict[str, Any]:
     """Make a decision or a task's record fit to leave the daemon: JSON-able, secrets hidden."""
-    for field in ("inputs", "message", "reason", "error", "topic", "wording", "traceback"):
+    for field in (
+        "inputs",
+        "arguments",
+        "message",
+        "reason",
+        "error",
+        "topic",
+        "wording",
+        "traceback",
+    ):
         if record.get(field):
             record[field] = without_secrets(context, to_json(record[field]))
     return record

@@ -10,7 +10,18 @@ from shoald.history.store import FILE, IS_UNUSUAL, History, Record
 
 SHORTEST_PREFIX = 4  # of a decision's id
 # The fields in which a search looks.
-DECISION_TEXTS = "id", "rule", "key", "topic", "action", "message", "reason", "error", "inputs"
+DECISION_TEXTS = (
+    "id",
+    "rule",
+    "key",
+    "topic",
+    "action",
+    "message",
+    "reason",
+    "error",
+    "inputs",
+    "arguments",
+)
 TASK_TEXTS = "id", "kind", "worker", "error"
 
 _IS_LAST = """NOT EXISTS (

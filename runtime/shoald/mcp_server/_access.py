@@ -18,6 +18,7 @@ from shoal.errors import ShoalError
 from shoald.config import Config
 from shoald.config.mcp import McpConfig
 from shoald.process import rule_keys
+from shoald.process.secrets import hidden_in
 
 Record = dict[str, Any]
 
@@ -25,7 +26,7 @@ _OWN = "shoal."
 # The other fields may quote an action's output, or other instances of the rule.
 _PLAIN_FIELDS = frozenset(
     "id time rule outcome decided system score reason message inputs topic key action task until "  # noqa: SIM905
-    "exhausted group escalation approval".split()
+    "exhausted group escalation approval arguments".split()
 )
 _OTHER_RULES = re.compile(r"(; | \()also held: [^()]*\)$")
 
@@ -37,15 +38,7 @@ def allows(patterns: Iterable[str], key: str) -> bool:
 
 def without_secrets(config: Config, value: Any) -> Any:
     """The value as JSON-able data, with the config's secrets taken out of its text and names."""
-
-    def hide(data: Any) -> Any:
-        if isinstance(data, dict):
-            return {config.hide(name): hide(item) for name, item in data.items()}
-        if isinstance(data, list):
-            return [hide(item) for item in data]
-        return config.hide(data) if isinstance(data, str) else data
-
-    return hide(to_json(value))
+    return hidden_in(to_json(value), config.hide)
 
 
 class VisibleRules:

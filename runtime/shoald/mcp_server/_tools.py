@@ -1,5 +1,6 @@
 """The tools. Their signatures and docstrings are what an agent is shown."""
 
+import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -9,14 +10,19 @@ from itertools import chain, islice
 from typing import Any
 
 from shoal.board import Blackboard, Board, Entry
+from shoal.decide.arguments import check_arguments, check_size
 from shoal.decide.notice import abridged
 from shoal.errors import BoardNotFound, ShoalError
+from shoal.tasks import Task
 from shoald import history, rule_client
 from shoald.config import Config
 from shoald.fields import nearest
+from shoald.history.search import DECISION_TEXTS
+from shoald.kinds.action import ActionInput
 from shoald.mcp_server import _trial
 from shoald.mcp_server._access import VisibleRules, allows, without_secrets
 from shoald.process import approval_keys, keys, rule_keys
+from shoald.queries.decisions import mentions
 
 Record = dict[str, Any]
 
@@ -74,10 +80,15 @@ class AgentTools:
             return {"total": len(visible.rules), "rules": listed}
 
     def decisions(
-        self, rule: str | None = None, outcome: str | None = None, limit: int = 20
+        self,
+        rule: str | None = None,
+        outcome: str | None = None,
+        limit: int = 20,
+        text: str | None = None,
     ) -> Record:
         """List decisions, newest first: all, or those of one rule, or with an outcome such as
-        "act", "held", "silence", "resolved", "failed", "waiting", "denied" or "lapsed"."""
+        "act", "held", "silence", "resolved", "failed", "waiting", "denied" or "lapsed", or with
+        some text in their message, inputs or arguments."""
         with self._rules() as (board, visible):
             wanted = (
                 record
@@ -85,7 +96,10 @@ class AgentTools:
                 if rule in (None, record["rule"]) and outcome in (None, record["outcome"])
             )
             shown = filter(None, map(visible.shown, wanted))
-            return {"decisions": list(islice(shown, _checked(limit)))}
+            # In what the agent is shown, so that a search cannot spell out a secret.
+            hidden = (without_secrets(self._config, record) for record in shown)
+            found = (each for each in hidden if not text or mentions(each, DECISION_TEXTS, text))
+            return {"decisions": list(islice(found, _checked(limit)))}
 
     def why(self, subject: str) -> Record:
         """Explain a decision, given its id, or why a rule is or is not firing, given its name."""
@@ -133,8 +147,10 @@ class AgentTools:
         with self._board() as board:
             return {"key": key, "version": board.set(key, value, ttl=ttl)}
 
-    def run_action(self, action: str, message: str) -> Record:
-        """Ask for one run of an action, with a message, and return the decision on it.
+    def run_action(self, action: str, message: str = "", arguments: Record | None = None) -> Record:
+        """Ask for one run of an action, and return the decision on it.
+
+        Give it a message, and if it has parameters, their values in `arguments`.
 
         Its outcome is "act" if the action was started, "held" if a limit stopped it, which is
         final, or "waiting" if a person must approve it first. Give its id to `why` to follow it.
@@ -142,6 +158,14 @@ class AgentTools:
         if action not in self._allowed.actions:
             allowed = ", ".join(self._allowed.actions)
             raise ShoalError(f'"{action}" is not among the actions that [mcp] allows: {allowed}')
+        declared, arguments = self._config.action[action], dict(arguments or {})
+        check_size(arguments)
+        check_arguments(action, declared.schema, arguments)
+        if declared.schema and not message:
+            message = f"{action} {json.dumps(arguments, ensure_ascii=False)}"[:MAX_MESSAGE]
+        request: Record = {"message": message, "arguments": arguments}
+        if declared.event_name in arguments:
+            request["event"] = arguments.pop(declared.event_name)
         if not 0 < len(message.strip()) <= len(message) <= MAX_MESSAGE:
             raise ShoalError(f"a message has 1 to {MAX_MESSAGE:,} characters")
         with self._rules() as (board, visible):
@@ -149,9 +173,11 @@ class AgentTools:
                 raise ShoalError("the daemon is not running, so no action can run")
             if rule_keys.AGENT_RULE + action not in rule_keys.rule_names(board):
                 raise ShoalError(f'the running daemon\'s [mcp] does not allow "{action}"')
-            record = _decide(board, action, message)
-            if record["outcome"] == "act" and self._config.action[action].approve:
-                record = _once_asked(board, record)
+            record = _decide(board, action, request)
+            if record["outcome"] == "act" and declared.approve:
+                task = Task(record["id"], action, record | request)
+                if declared.needs_approval(ActionInput(task, declared.compile_templates())):
+                    record = _once_asked(board, record)
             return visible.shown(record) or {}
 
     @contextmanager
@@ -202,7 +228,7 @@ def _writes(board: Board, key: str) -> list[Entry]:
     return board.history(key) or list(filter(None, [board.read(key)]))
 
 
-def _decide(board: Board, action: str, message: str) -> Record:
+def _decide(board: Board, action: str, request: Record) -> Record:
     """Write the event that the action's rule fires for, and wait for its decision."""
     key, id, seen = (
         rule_keys.AGENT + action,
@@ -210,7 +236,7 @@ def _decide(board: Board, action: str, message: str) -> Record:
         board.version(rule_keys.DECISIONS),
     )
     board.declare(key, history=_REQUESTS_KEPT)
-    board.set(key, {"id": id, "message": message})
+    board.set(key, {"id": id, **request})
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with suppress(TimeoutError):
         while True:

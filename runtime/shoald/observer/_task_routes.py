@@ -111,6 +111,7 @@ class TaskRoutes:
     def submit(self, given: Fields) -> object:
         """Submit a task, and get its `id`."""
         bus, fields = self._local.bus, msgspec.structs.asdict(given)
+        action_keys.check_payload(bus, fields["kind"], fields["payload"])
         answer = {"id": bus.submit(**action_keys.submit_options(bus, fields["kind"], fields))}
         warning = unoffered(bus, fields["kind"])
         return {**answer, "warnings": [warning]} if warning else answer

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from shoal.decide.arguments import without
 from shoal.decide.expression import Expression
 from shoal.decide.policy import ActionPolicy, Fusion, Policy, Rule
 from shoal.decide.template import Template
@@ -109,7 +110,7 @@ def _rule_settings(config: Config, written: Mapping[str, CapturedKeys]) -> RuleS
         name: Delivery(
             name,
             action,
-            {text: Template(text, config.zone) for text in action.templates().values()},
+            {text: Template(text, config.zone) for text in action.all_templates().values()},
             _code_of(action, config),
         )
         for name, action in config.action.items()
@@ -151,6 +152,23 @@ def _failure_rules(config: Config) -> Iterator[Rule]:
                 urgent=name in urgent,
                 fallback=None if name in urgent else "act",
             )
+        if action.on_failure and action.approve:
+            key = approval_keys.ENDED + name
+            rule_name = name + approval_keys.UNAPPROVED
+            yield _event_rule(rule_name, key, action.on_failure, name in urgent)
+
+
+def _event_rule(name: str, key: str, action: str, is_urgent: bool) -> Rule:
+    """It fires for each write of {"id": ..., "message": ...} to one of Shoal's keys."""
+    return Rule(
+        name=name,
+        when=f'key("{key}")["id"] != ""',
+        trigger=key,
+        action=action,
+        message=f'{{key("{key}")["message"]}}',
+        urgent=is_urgent,
+        fallback=None if is_urgent else "act",
+    )
 
 
 def _request_rules(config: Config) -> Iterator[Rule]:
@@ -158,25 +176,13 @@ def _request_rules(config: Config) -> Iterator[Rule]:
 
     One for approval is urgent, since it would lapse long before quiet hours end.
     """
-
-    def rule(name: str, key: str, action: str, is_urgent: bool) -> Rule:
-        return Rule(
-            name=name,
-            when=f'key("{key}")["id"] != ""',
-            trigger=key,
-            action=action,
-            message=f'{{key("{key}")["message"]}}',
-            urgent=is_urgent,
-            fallback=None if is_urgent else "act",
-        )
-
     for name, action in config.action.items():
         if action.approve:
-            yield rule(
+            yield _event_rule(
                 name + approval_keys.RULE, approval_keys.ASK + name, action.approve.via, True
             )
     for name in dict.fromkeys(config.mcp.actions):
-        yield rule(rule_keys.AGENT_RULE + name, rule_keys.AGENT + name, name, False)
+        yield _event_rule(rule_keys.AGENT_RULE + name, rule_keys.AGENT + name, name, False)
 
 
 def _code_of(action: Action, config: Config) -> tuple[str, ...]:
@@ -185,12 +191,15 @@ def _code_of(action: Action, config: Config) -> tuple[str, ...]:
 
 
 def _action_policy(delivery: Delivery) -> ActionPolicy:
-    action = delivery.action
+    action, schema = delivery.action, delivery.action.schema
     read = {key for template in delivery.templates.values() for key in template.keys}
     return ActionPolicy(
         disturbs=action.disturbs,
         recipient=action.recipient,
         limit=action.allowance,
+        limit_by=action.limit_by,
         exhausted=action.exhausted,
-        reads=tuple(sorted(read - RECORD_FIELDS)),
+        reads=tuple(sorted(read - RECORD_FIELDS - set(schema["properties"] if schema else ()))),
+        event=action.event_name,
+        parameters=schema and without(schema, action.event_name),
     )

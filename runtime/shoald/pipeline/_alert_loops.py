@@ -36,7 +36,10 @@ def rules_after_alerts(config: Config) -> frozenset[str]:
                         actions.add(action)
                         unfollowed += _written(config.action[action])
                         if approve := config.action[action].approve:
-                            found.add(action + approval_keys.RULE)
+                            found |= {
+                                action + approval_keys.RULE,
+                                action + approval_keys.UNAPPROVED,
+                            }
                             names.append(approve.via)
                         names += config.action[action].exhausted, config.action[action].on_failure
     return frozenset(found)

@@ -9,6 +9,7 @@ from shoal.decide.policy import Rule
 from shoal.decide.scope import IT, IT_KEY
 from shoal.decide.template import Template
 from shoald.config import Config
+from shoald.fields import nearest
 from shoald.pipeline._silent_rules import GLOB, Captures, unwritten
 from shoald.pipeline.settings import Delivery
 
@@ -61,9 +62,13 @@ def _of_rule(
 
 
 def _of_action(delivery: Delivery, captures: Captures) -> Iterator[str]:
-    for key in sorted(_keys(delivery) - RECORD_FIELDS):
+    parameters = (delivery.action.schema or {}).get("properties", {})
+    for key in sorted(_keys(delivery) - RECORD_FIELDS - parameters.keys()):
+        if hint := nearest(key, parameters):
+            yield f"it has no parameter {key}, so that is read as a key{hint}"
         yield from unwritten(key, captures)
     filled = {re.split(r"[.\[]", place)[0] for place in delivery.action.templates()}
+    filled.add("parameters")  # whose descriptions are the user's prose
     for field, value in asdict(delivery.action).items():
         if field not in filled and (found := _FIELD.search(str(value))):
             yield f"`{field}` is no template, so {found[0]} stays as it is"

@@ -15,10 +15,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from shoal.board import to_json
 from shoal.decide.policy import Policy
 from shoal.decide.template import Template
 from shoal.errors import BoardFull, ShoalError
-from shoal.tasks import Task
+from shoal.tasks import Permanent, Task
 from shoal.tasks.keys import slug
 from shoald.config.executor import CanaryConfig, ExecutorConfig, WorkerConfig
 from shoald.config.hive import HiveConfig
@@ -28,6 +29,7 @@ from shoald.kinds import Action, Capture, CapturedKeys, Invocation
 from shoald.kinds.action import ActionInput, KeyWrite
 from shoald.process import action_keys, attachments
 from shoald.process.context import Context
+from shoald.process.secrets import hidden_in
 
 _OUTPUT_SECONDS = 600.0
 
@@ -81,24 +83,34 @@ class Delivery:
             raise
         finally:
             attachments.hand_over(context, task.payload)
-        self._record_success(context, run.output or "")
+        self._record_success(context, run.output)
         return result
+
+    def needs_approval(self, payload: dict[str, Any]) -> bool:
+        """Whether the task of this decision would wait for a person, and not run or fail."""
+        with suppress(Permanent):
+            task = Task(payload["id"], self.name, payload)
+            return self.action.needs_approval(ActionInput(task, self.templates))
+        return False
 
     def writes(self, payload: dict[str, Any], now: float) -> list[KeyWrite]:
         """What the task of this decision would write if it succeeded, without running it."""
         task = Task(payload["id"], self.name, payload)
         return self.action.writes(ActionInput(task, self.templates), now)
 
-    def _record_success(self, context: Context, output: str) -> None:
+    def _record_success(self, context: Context, output: Any) -> None:
         """The deed is done, so an error here must not have it done again."""
         try:
             action_keys.clear_failing(context.board, self.name)
             if self.action.result:
+                kept = hidden_in(
+                    to_json(output),
+                    lambda text: context.hide(text).encode(errors="replace").decode(),
+                )
                 with context.board.transaction() as tx:
-                    text = context.hide(output).encode(errors="replace").decode()
-                    for key, value, _ in self.action.result_writes(text, time.time()):
+                    for key, value, _ in self.action.result_writes(kept, time.time()):
                         tx.set(key, value)
-        except (ShoalError, TimeoutError) as error:
+        except (ShoalError, TimeoutError, ValueError, OverflowError, RecursionError) as error:
             why = f"{self.name} succeeded, but that cannot be recorded: {error}"
             context.alert(f"result.{self.name}", why)
 

@@ -4,11 +4,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from shoal.board import Board
+from shoal.board import Board, to_json
+from shoal.decide.arguments import Schema, check_arguments
+from shoal.errors import ShoalError
 from shoal.tasks import TaskBus
 from shoald.process import keys
 
 OPTIONS = "shoal.actions"  # by name: the keywords of `TaskBus.submit` that each action settles
+PARAMETERS = "shoal.actions.parameters"  # by name, of those that have any: its schema
 FAILED = "shoal.failures"  # a history of [decision id, error], and None once a retry succeeds
 FAILING = "shoal.failing."  # + action: its last failure; "failing" is true until it next succeeds
 RETRYING = "shoal.retrying"  # by action: a message, a time, and the error of each stalled task
@@ -31,7 +34,8 @@ def failing_actions(board: Board) -> dict[str, Record]:
         if name in names
     }
     return retrying | {
-        key.removeprefix(FAILING): last | {"retrying": False}
+        key.removeprefix(FAILING): {name: last[name] for name in last if name != "event"}
+        | {"retrying": False}
         for key, last in board.get_many([FAILING + name for name in names]).items()
         if last["failing"] and time.time() - last["time"] < UNHEALTHY_SECONDS
     }
@@ -71,6 +75,30 @@ def with_failure(record: Record, errors: Mapping[str, str | None]) -> Record:
         return rest | {"outcome": decided}
     outcome = "superseded" if error == SUPERSEDED else "failed"
     return record | {"outcome": outcome, "error": error, "decided": decided}
+
+
+def checked_arguments(action: str, schema: Schema, event: str | None, payload: Any) -> Record:
+    """The values in a task's payload, which may have a "message" besides.
+
+    Only the action's own process can tell whether an object is of the event's class.
+    """
+    values = {} if payload is None else payload
+    fields = schema["properties"]
+    if isinstance(values, dict):
+        values = {k: v for k, v in values.items() if k != "message" or k in fields}
+    try:
+        opened = schema | {"properties": fields | ({event: {}} if event else {})}
+        check_arguments(action, opened, to_json(values))
+    except ValueError as error:
+        raise ShoalError(str(error)) from None
+    return dict(values)
+
+
+def check_payload(bus: TaskBus, kind: str, payload: Any) -> None:
+    """Refuse JSON data that the action `kind` would, while its sender can still be told."""
+    actions = bus.board.get(PARAMETERS, {}) if bus.name == "tasks" else {}
+    if found := actions.get(bus.aliases().get(kind, kind)):
+        checked_arguments(kind, found, None, payload)
 
 
 def submit_options(bus: TaskBus, kind: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,8 @@ REQUESTS = "shoal.approvals"  # the open requests, by task
 LOG = "shoal.approvals.log"  # a history of [task, the `approval` of its decision]
 ASK = "shoal.approvals.ask."  # + action: each write is a request that its rule sends through `via`
 RULE = "/approve"  # after an action's name, that rule
+ENDED = "shoal.approvals.ended."  # + action: each write is a run that was denied, or has lapsed
+UNAPPROVED = "/unapproved"  # after an action's name, the rule that sends those to its `on_failure`
 SUBMITTED = "(submitted)"  # stands for the rule in the record of a task that no rule submitted
 
 Record = dict[str, Any]

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 _SHORT = 6  # a value shorter than this turns up inside other words by chance
@@ -36,6 +37,15 @@ class Secrets:
 
     def __repr__(self) -> str:
         return f"Secrets({sorted(set(self._names.values()))})"
+
+
+def hidden_in(data: Any, hide: Callable[[str], str]) -> Any:
+    """JSON-able data, with its text and its names passed through `hide`."""
+    if isinstance(data, dict):
+        return {hide(str(name)): hidden_in(item, hide) for name, item in data.items()}
+    if isinstance(data, list):
+        return [hidden_in(item, hide) for item in data]
+    return hide(data) if isinstance(data, str) else data
 
 
 def _spellings(value: str) -> set[str]:

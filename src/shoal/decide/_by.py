@@ -8,7 +8,7 @@ and functions of them alone, are shared.
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from math import inf
@@ -17,10 +17,11 @@ from typing import Any
 from shoal.board import to_json
 from shoal.decide._clock import Clock
 from shoal.decide._function_state import LONG_MEMORY, FunctionState
-from shoal.decide._key_cache import CachedKey, KeyCache
+from shoal.decide._key_cache import RECENT_VALUES, CachedKey, KeyCache, Recent
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import QUIET, InstanceState, RuleInstance, load_instances
 from shoal.decide.policy import DAY
+from shoal.decide.prompt import cut
 from shoal.decide.saved_state import VOLATILE, entry_name
 from shoal.decide.scope import IT, IT_KEY, UNKNOWN, Scope, StatefulCall, Thunk
 from shoal.time_limit import time_limited
@@ -28,6 +29,7 @@ from shoal.time_limit import time_limited
 MAX_VALUES = 100_000
 MAX_VALUE_CHARACTERS = 4096
 _KEY_CHARACTERS = 200
+_REMEMBERED_VALUES = 10_000  # whose latest writes are kept for the model
 _ASSURED_VALUES = 256  # that a rule may hold even if another's have taken all the room
 
 
@@ -75,6 +77,7 @@ class ValueRouter(RuleInstance):
         self._own_cache, self._on_timer = _OwnKeys(cache, compiled.routed), on_timer
         self._by_last_write = OrderedDict[str, ValueInstance]()  # those that may be evicted
         self._written: ValueInstance | None = None  # by the transaction in hand
+        self.recent = OrderedDict[str | None, dict[str, Recent]]()  # it outlasts idle instances
         super().__init__(compiled, None, clock, cache, on_timer, on_error)
         assert compiled.by
         self.is_stateless, self.is_router = False, True
@@ -143,12 +146,22 @@ class ValueRouter(RuleInstance):
             self._written = self._route()
         if instance := self._written:
             instance.write(routed)
+            if self.compiled.may_ask and not self.compiled.is_sure:
+                self._remember(instance.key, routed)
             self._sample_own(instance, {IT, *(cached.key for cached in written)})
         if not self._shared_samples.isdisjoint(written):
             shared = {cached.key for cached in written if cached not in self._routed}
             for other in self.compiled.instances.values():
                 if other is not instance and isinstance(other, ValueInstance):
                     self._sample_own(other, shared)
+
+    def _remember(self, key: str | None, written: list[CachedKey]) -> None:
+        own = self.recent[key] = self.recent.pop(key, {})
+        for cached in written:
+            recent = own.setdefault(cached.key, deque(maxlen=RECENT_VALUES))
+            recent.append((cached.time, cut(to_json(cached.value), 500, 16, depth=3)))
+        if len(self.recent) > _REMEMBERED_VALUES:
+            self.recent.popitem(last=False)
 
     @time_limited
     def _sample_own(self, instance: ValueInstance, written: set[str]) -> None:
@@ -308,6 +321,9 @@ class ValueInstance(RuleInstance):
     def state_of(self, call: StatefulCall) -> FunctionState:
         self.router.current = self
         return self.own_states.get(call.identity) or self.router.state_of(call)
+
+    def recent_values(self) -> dict[str, Recent]:
+        return super().recent_values() | self.router.recent.get(self.key, {})
 
     def write(self, routed: list[CachedKey]) -> None:
         """Take the writes that had its value."""

@@ -57,6 +57,8 @@ class DecisionLog:
         }
         if verdict.asked is not None and verdict.answered is not None:
             trace["asked"], trace["answered"] = verdict.asked + skew, verdict.answered + skew
+        if arguments := verdict.arguments or notice.arguments:
+            record["arguments"] = arguments
         if verdict.wording:
             record["wording"] = verdict.wording
         if notice.features and outcome not in ("resolved", "acknowledged"):

@@ -116,7 +116,7 @@ class NoticeGroups:
         if instance and part and part.waiting == "governor":
             topic = self.topic(notice.rule, notice.topic)
             limiter = self._notifier.limiter
-            hold, _ = limiter.find_holds(verdict.action, notice.rule, topic, notice.part)
+            hold, _ = limiter.find_holds(verdict.action, notice, topic)
             if hold:
                 return self._notifier.wait(instance, part, "governor", hold.until)
         was_held = part is not None and part.waiting in ("governor", "limit", "group")

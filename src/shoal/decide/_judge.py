@@ -16,10 +16,10 @@ from shoal.decide._parts import (
 )
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import RuleInstance, Verdict
-from shoal.decide.llm_queue import LlmQueue, build_call
+from shoal.decide.llm_queue import LlmQueue, LlmResult, build_call, form_of
 from shoal.decide.notice import Notice
-from shoal.decide.policy import Outcome, Policy
-from shoal.decide.prompt import Answer
+from shoal.decide.policy import Fusion, Outcome, Policy
+from shoal.decide.prompt import Answer, excerpt
 from shoal.decide.saved_state import SavedState
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Judge:
         )
         self._log, self._topics, self._learning = notifier.log, notifier.topics, notifier.learning
         self.llm_queue = LlmQueue(
-            policy.fusion, clock, saved, self._is_wanted, self._on_result, self._on_answer
+            policy.fusion, clock, saved, self._is_wanted, self._on_llm_result, self._on_answer
         )
 
     def doubt(self, compiled: CompiledRule, part: str | None, score: float) -> str | None:
@@ -63,8 +63,9 @@ class Judge:
         rule = instance.rule
         if rule.learn and (recall := self._learning.answer(notice, self.llm_queue.can_spare())):
             return self._on_result(notice, recall, None)
-        call = partial(build_call, notice, instance, self._topics.about(notice.topic), self._clock)
-        self.llm_queue.ask(notice, call, is_by_key=bool(rule.evidence))
+        earlier = self._topics.about(notice.topic)
+        call = partial(build_call, notice, instance, earlier, self._clock, self._policy)
+        self.llm_queue.ask(notice, form_of(notice, instance), call)
 
     def _is_wanted(self, notice: Notice) -> bool:
         if notice.firing_since is None:
@@ -78,13 +79,49 @@ class Judge:
         """The notice is the one that the model was shown, and its decision comes next."""
         self._learning.learn(self._log.next_id(notice), notice, answer)
 
+    def _on_llm_result(self, notice: Notice, result: LlmResult) -> None:
+        self._on_result(notice, *result)
+
+    def _weigh(
+        self, notice: Notice, answer: Answer, verdict: Verdict, fusion: Fusion, can_defer: bool
+    ) -> Outcome:
+        """Fill in the verdict from the model's answer."""
+        compiled = self._compiled[notice.rule]
+        verdict.system, verdict.action = "slow", notice.part or answer.action
+        verdict.score, verdict.arguments = (
+            fusion.fuse(notice.score, answer.score / 100),
+            answer.arguments,
+        )
+        verdict.wording, verdict.annoyance = answer.wording, answer.interruption_cost / 100
+        if compiled.only_chooses:
+            verdict.reason = f"the model chose {answer.action}: {answer.reason}"
+            return "act"
+        verdict.reason = (
+            f"the model gave {answer.score}, with urgency {answer.urgency} and relevance "
+            f"{answer.relevance}: {answer.reason}"
+        )
+        outcome = fusion.outcome(notice.score, answer.score)
+        if outcome == "act" or (outcome == "defer" and can_defer):
+            return outcome
+        if len(compiled.rule.actions) > 1:
+            why = f"it chose {answer.action}, which needs {fusion.needed(notice.score)} to run"
+            verdict.reason += f" ({why})"
+            if outcome == "defer":  # it leaned towards acting, and will not be asked again
+                dropped = f"{notice.rule}: nothing was done about {excerpt(notice.message)!r}"
+                self.llm_queue.alerts.append(f"{dropped}: the model gave {answer.score}, and {why}")
+        return "silence"
+
     def _on_result(
-        self, notice: Notice, result: Answer | Recall | str, asked: float | None
+        self,
+        notice: Notice,
+        result: Answer | Recall | str,
+        asked: float | None,
+        shown: Notice | None = None,
     ) -> None:
         compiled, instance = self._compiled[notice.rule], instance_of(notice, self._compiled)
         if compiled.parts and not notice.part:  # a reload has made `action` a list meanwhile
             for name in compiled.parts:
-                self._on_result(replace(notice, part=name), result, asked)
+                self._on_result(replace(notice, part=name), result, asked, shown)
             return
         rule = compiled.rule
         firing, fusion, now = (
@@ -104,19 +141,14 @@ class Judge:
             # What was learned outranks a fallback, and a person outranks the model.
             result = recall if isinstance(result, str) or recall.is_from_person else result
         if isinstance(result, Recall):
-            outcome = result.outcome
+            is_chosen = compiled.only_chooses and not result.is_from_person
+            outcome = "act" if is_chosen else result.outcome
             self._learning.judge(notice, result, verdict)
         elif isinstance(result, Answer) and fusion and result.action in rule.choices:
-            verdict.system, verdict.action = "slow", notice.part or result.action
-            verdict.score = fusion.fuse(notice.score, result.score / 100)
-            verdict.wording, verdict.annoyance = result.wording, result.interruption_cost / 100
-            verdict.reason = (
-                f"the model gave {result.score}, with urgency {result.urgency} and relevance "
-                f"{result.relevance}: {result.reason}"
-            )
-            outcome = fusion.outcome(notice.score, result.score)
-            if outcome == "defer" and not (firing and firing.deferrals < MAX_DEFERRALS):
-                outcome = "silence"
+            can_defer = bool(firing and firing.deferrals < MAX_DEFERRALS)
+            outcome = self._weigh(notice, result, verdict, fusion, can_defer)
+            if shown:
+                verdict.reason += f" (a shared call: it saw only {excerpt(shown.message)!r})"
         else:
             outcome = rules.fallback(rule, notice.score)
             why = result if isinstance(result, str) else "the rule changed while the model thought"

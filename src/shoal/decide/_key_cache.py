@@ -6,13 +6,17 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from shoal.board import to_json
+from shoal.decide.prompt import cut
 from shoal.decide.saved_state import VOLATILE, SavedState, entry_name
 from shoal.decide.scope import INTERACTION, UNKNOWN
 
 if TYPE_CHECKING:
     from shoal.decide.instance import RuleInstance
 
-RECENT_VALUES = 10
+Recent = deque[tuple[float, object]]  # values, after their times
+
+RECENT_VALUES = 11  # the present one, and ten before it
 _WRITTEN = VOLATILE + "written"
 _AWAITED = "awaited"
 _LOST = VOLATILE + "lost"
@@ -24,7 +28,7 @@ class CachedKey:
 
     __slots__ = (
         *("exists", "is_aged", "key", "readers", "recent", "samplers", "time", "users", "value"),
-        *("version", "needs_hook"),
+        *("version", "needs_hook", "keeps_deep_values"),
     )
 
     def __init__(self, key: str, time: float) -> None:
@@ -36,7 +40,8 @@ class CachedKey:
         self.users = 0
         self.readers: list[RuleInstance] = []  # that are evaluated when it changes
         self.samplers: list[RuleInstance] = []  # that have a window or a detector on it
-        self.recent: deque[tuple[float, object]] | None = None  # for the model
+        self.recent: Recent | None = None  # for the model
+        self.keeps_deep_values = False  # there too, although each then has to be copied
         self.is_aged = False
         self.needs_hook = False  # the engine must call `_on_hooked_write` when it changes
 
@@ -104,7 +109,8 @@ class KeyCache:
         cached.is_aged = cached.needs_hook = True
         self.saved.put(entry_name(_WRITTEN, cached.key), lambda: cached.time)
 
-    def keep_recent(self, cached: CachedKey) -> None:
+    def keep_recent(self, cached: CachedKey, is_deep: bool) -> None:
+        cached.keeps_deep_values |= is_deep
         if cached.recent is None:
             cached.recent, cached.needs_hook = deque(maxlen=RECENT_VALUES), True
 
@@ -117,6 +123,8 @@ class KeyCache:
             parts = cached.value.values() if isinstance(cached.value, dict) else (cached.value,)
             if all(isinstance(part, _SCALARS) for part in parts):
                 cached.recent.append((cached.time, cached.value))
+            elif cached.keeps_deep_values:
+                cached.recent.append((cached.time, cut(to_json(cached.value), 1000, 32)))
 
     def settle_ages(self) -> None:
         """Once the values are loaded: drop the ages that no rule reads, and await absent keys."""

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from shoal.decide._action_limits import ActionLimits
 from shoal.decide._clock import Clock
 from shoal.decide._decision_log import DecisionLog
 from shoal.decide._key_cache import KeyCache
 from shoal.decide.governor import (
-    ActionLimits,
     NoticeHold,
     NoticeKind,
     RecipientLimits,
@@ -41,22 +41,28 @@ class Limiter:
         self.digest: DailyDigest | None = None  # which is told of what is lost
 
     def find_holds(
-        self, action: str, rule: str, topic: str, part: str | None = None, key: str | None = None
+        self,
+        action: str,
+        notice: Notice,
+        topic: str | None = None,
+        arguments: dict[str, Any] | None = None,
     ) -> tuple[NoticeHold | None, NoticeHold | None]:
         """What would hold the action now: the governor, and its own limit."""
+        rule, topic = notice.rule, topic or notice.topic
         settings, by_governor = self._policy.actions[action], None
         if settings.disturbs:
-            kind = self._kind_of(rule, part)
-            by_governor = self.governor.find_hold(settings.recipient, rule, topic, kind, key)
-        return by_governor, self.limits.find_hold(action) if settings.limit else None
+            kind = self._kind_of(rule, notice.part)
+            by_governor = self.governor.find_hold(settings.recipient, rule, topic, kind, notice.key)
+        if not settings.limit:
+            return by_governor, None
+        account = self.limits.account_of(action, notice, arguments)
+        return by_governor, self.limits.find_hold(action, account)
 
     def check_limits(
         self, notice: Notice, verdict: Verdict, is_new: bool
     ) -> tuple[Wait, float] | None:
         """What holds the notice, and when to try again. A new hold is recorded."""
-        by_governor, by_limit = self.find_holds(
-            verdict.action, notice.rule, notice.topic, notice.part, notice.key
-        )
+        by_governor, by_limit = self.find_holds(verdict.action, notice, None, verdict.arguments)
         if not (hold := by_governor or by_limit):
             return None
         until = self._record_hold(notice, verdict, hold, is_new, is_limit=hold is by_limit)
@@ -84,7 +90,7 @@ class Limiter:
 
     def send_resolved(self, notice: Notice, verdict: Verdict) -> None:
         notice = replace(notice, message=f"Resolved: {notice.message}")
-        if hold := self.limits.find_hold(verdict.action):
+        if hold := self.find_holds(verdict.action, notice)[1]:
             self._record_hold(notice, verdict, hold, is_new=True, is_limit=True)
             self.lose(notice.rule, notice.topic, notice.message, verdict.action, "limit")
         else:
@@ -110,8 +116,15 @@ class Limiter:
         record["task"], decision.action = record["id"], action
         if notice.attached:
             decision.extra["attached"] = notice.attached
+        if notice.event and settings.event:
+            decision.extra["event"] = notice.event[0]
+        arguments = record.get("arguments")
+        if arguments and action != record["action"]:  # they were for the action that is held
+            decision.extra["arguments"] = arguments = {}
         if settings.limit:
-            self.limits.sent(action, record["id"])
+            self.limits.sent(
+                action, self.limits.account_of(action, notice, arguments), record["id"]
+            )
         if not settings.disturbs or record["outcome"] == "resolved":
             return None
         self._topics.sent(record)
@@ -124,12 +137,13 @@ class Limiter:
     ) -> float:
         """Record the hold once, and run `exhausted` if it is due. Returns when to try again."""
         action, until = verdict.action, hold.until
-        exhausted = None
-        if is_limit and not self.limits.has_run_exhausted(action):
-            exhausted = self._policy.actions[action].exhausted
-        if exhausted and any(
-            holds := self.find_holds(exhausted, notice.rule, notice.topic, notice.part, notice.key)
-        ):
+        account = self.limits.account_of(action, notice, verdict.arguments)
+        exhausted = self._policy.actions[action].exhausted if is_limit else None
+        # One that takes the event is owed every event that would otherwise be lost.
+        is_owed = exhausted and self._policy.actions[exhausted].event and is_new
+        if exhausted and not is_owed and self.limits.has_run_exhausted(action, account):
+            exhausted = None
+        if exhausted and any(holds := self.find_holds(exhausted, notice)):
             exhausted, until = None, min(until, max(each.until for each in holds if each))
         if exhausted or is_new:
             record = self._log.record(notice, "held", verdict, hold.reason)
@@ -137,7 +151,7 @@ class Limiter:
                 record["until"] = self._clock.local(hold.until).isoformat(timespec="seconds")
         if exhausted:
             record["exhausted"] = exhausted
-            self.limits.ran_exhausted(action)
+            self.limits.ran_exhausted(action, account)
             more = held_suffix(self._send(exhausted, record, notice) or {}, notice.rule)
             self._log.decisions[-1].extra["message"] = f"{hold.reason}: {notice.message}{more}"
         return until

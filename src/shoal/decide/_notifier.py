@@ -147,9 +147,7 @@ class Notifier:
         topic = notice.topic
         if notice.rule in self._grouped:
             topic = self.groups.topic(notice.rule, topic)
-        return any(
-            self.limiter.find_holds(verdict.action, notice.rule, topic, notice.part, notice.key)
-        )
+        return any(self.limiter.find_holds(verdict.action, notice, topic, verdict.arguments))
 
     def _event_of(self, notice: Notice) -> tuple[object, ...]:
         return notice.rule, notice.key, notice.cause, notice.version, self._clock.now

@@ -54,6 +54,15 @@ class CompiledRule:
             self.causes = frozenset(rule.triggers)
         elif self.by:
             self.causes = self.routed
+        # Shoal's own rules pass on requests, whose values may hold an "event" and "arguments".
+        self.is_own = "/" in rule.name
+        names = {action.event for action in actions if action.event}
+        self.event_keys = event_keys(rule, names)
+        # Whether the model's answer is a choice alone, and whether it is about one event alone.
+        offered = [policy.actions[name] for name in rule.actions or rule.action_names]
+        is_typed = any(action.parameters is not None for action in offered)
+        self.only_chooses = is_typed and len(rule.actions) > 1
+        self.is_particular = is_typed or len(rule.actions) > 1 or bool(self.event_keys)
         self.instances: dict[str | None, RuleInstance] = {}
         self.firing: set[str | None] = set()  # the keys of the instances that are firing
         self.inhibited_by: list[CompiledRule] = []
@@ -69,7 +78,7 @@ class CompiledRule:
         self.rules_read = {name for part in parts for name in part.rules}
         self.rules_tested = self.when.rules.union(self.clear.rules if self.clear else ())
         self.read_directly = {key for part in parts for key in part.direct}
-        self.read_directly.update(rule.attach, rule.context, self.action_keys)
+        self.read_directly.update(rule.attach, rule.context, self.action_keys, self.event_keys)
         tested = self.when.keys.union(self.clear.keys if self.clear else ())
         self.error_keys = sorted(
             policy.error_keys[key] for key in tested & policy.error_keys.keys()
@@ -81,6 +90,16 @@ class CompiledRule:
     def is_paired_with(self, other: CompiledRule) -> bool:
         """Rules over the same keys, or the same values, see each other instance by instance."""
         return self._split_by is not None and self._split_by == other._split_by
+
+
+def event_keys(rule: Rule, parameters: set[str]) -> frozenset[str]:
+    """The keys that may hold the event, for actions that take it under those names."""
+    if not parameters:
+        return frozenset()
+    if rule.triggers or rule.for_each:
+        return frozenset(rule.triggers or {IT})
+    read = Expression(rule.by or rule.condition).keys - {IT_KEY, TIME_OF_DAY}
+    return read & parameters or read
 
 
 def compile_rules(policy: Policy) -> dict[str, CompiledRule]:

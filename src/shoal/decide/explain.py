@@ -3,11 +3,13 @@
 from math import inf
 from typing import Any
 
+from msgspec.structs import replace
+
 from shoal.decide._parts import action_of
 from shoal.decide.engine import Engine
 from shoal.decide.governor import NoticeHold
 from shoal.decide.instance import CLEARED, ESCALATION, Firing, RuleInstance
-from shoal.decide.notice import abridged, compose
+from shoal.decide.notice import abridged, compose, standalone
 from shoal.decide.policy import DIGEST
 from shoal.decide.scope import UNKNOWN
 from shoal.time_limit import time_limited
@@ -136,9 +138,8 @@ def _holds(
     notifier, rule = engine.notifier, instance.rule
     if rule.group and not notifier.governor.holds_topic(topic, rule.urgent):
         topic = notifier.groups.topic(rule.name, topic)
-    holds = notifier.limiter.find_holds(
-        action_of(instance.compiled, part), rule.name, topic, part, instance.key
-    )
+    notice = replace(compose(instance, None, 1.0), part=part)
+    holds = notifier.limiter.find_holds(action_of(instance.compiled, part), notice, topic)
     return [hold for hold in holds if hold]
 
 
@@ -154,7 +155,7 @@ def explain_digest(engine: Engine) -> dict[str, Any]:
     """When the next digest is due, what would hold it, and what it would say now."""
     digest, settings, clock = engine.notifier.digest, engine.policy.governor.digest, engine.clock
     assert digest and settings
-    holds = engine.notifier.limiter.find_holds(settings.action, DIGEST, DIGEST)
+    holds = engine.notifier.limiter.find_holds(settings.action, standalone(DIGEST, DIGEST, "", {}))
     due = clock.now if digest.is_due else digest.schedule.next - clock.skew
     return {
         "action": settings.action,

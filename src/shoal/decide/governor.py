@@ -1,4 +1,4 @@
-"""The limits on what is sent: the governor's, for people, and each action's own.
+"""The governor's limits on what is sent to people.
 
 `find_hold` only looks. An allowance is used up by `sent` alone, and `give_back` undoes that.
 """
@@ -13,8 +13,8 @@ from msgspec import Struct, convert, field, to_builtins
 
 from shoal.decide._clock import Clock
 from shoal.decide._key_cache import KeyCache
-from shoal.decide.policy import DAY, HOUR, ActionPolicy, Governor
-from shoal.decide.saved_state import Allowance, SavedState, entry_name
+from shoal.decide.policy import DAY, HOUR, Governor
+from shoal.decide.saved_state import SavedState, entry_name
 from shoal.units import format_duration
 
 MODE = "user.mode"
@@ -214,44 +214,3 @@ def held_suffix(unsent: Unsent, rule: str) -> str:
     said = [f"{own} more {'was' if own == 1 else 'were'} held"] if own else []
     said += [f"also held: {', '.join(named)}"] if named else []
     return f" ({'; '.join(said)})" if said else ""
-
-
-class ActionLimits:
-    """Each action's `limit`, over all rules."""
-
-    def __init__(self, actions: dict[str, ActionPolicy], clock: Clock, saved: SavedState) -> None:
-        self._clock, self._saved = clock, saved
-        self._allowances = {
-            name: Allowance(saved, f"limit {name}", *action.limit)
-            for name, action in actions.items()
-            if action.limit
-        }
-        self._exhausted_at: dict[str, float] = saved.load("exhausted") or {}
-
-    def find_hold(self, action: str) -> NoticeHold | None:
-        if (allowance := self._allowances.get(action)) is None:
-            return None
-        if (until := allowance.free_at(self._clock.present)) <= self._clock.present:
-            return None
-        limit = f"{allowance.count}/{format_duration(allowance.span)}"
-        return NoticeHold(until, f"{action} has reached its limit of {limit}")
-
-    def sent(self, action: str, id: str) -> None:
-        if allowance := self._allowances.get(action):
-            allowance.use(self._clock.present, id)
-            # In a long flood, each run that the sliding window lets by is not a new exhaustion.
-            if self._exhausted_at.get(action, inf) + allowance.span <= self._clock.present:
-                del self._exhausted_at[action]
-                self._saved.put("exhausted", self._exhausted_at.copy)
-
-    def give_back(self, action: str, id: str) -> None:
-        if allowance := self._allowances.get(action):
-            allowance.give_back(id)
-
-    def has_run_exhausted(self, action: str) -> bool:
-        """Whether `exhausted` has run for the present exhaustion."""
-        return action in self._exhausted_at
-
-    def ran_exhausted(self, action: str) -> None:
-        self._exhausted_at[action] = self._clock.present
-        self._saved.put("exhausted", self._exhausted_at.copy)

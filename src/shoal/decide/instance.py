@@ -10,7 +10,7 @@ from msgspec import Struct, convert, to_builtins
 
 from shoal.decide._clock import Clock, Timer
 from shoal.decide._function_state import CallSite, FunctionState, number
-from shoal.decide._key_cache import CachedKey, KeyCache
+from shoal.decide._key_cache import CachedKey, KeyCache, Recent
 from shoal.decide._reboot import CarriedFiring, digest
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.expression import Expression
@@ -58,6 +58,7 @@ class Verdict(Struct, array_like=True):
     asked: float | None = None
     answered: float | None = None
     cases: list[dict[str, Any]] | None = None  # those that decided, if it was learned
+    arguments: dict[str, Any] | None = None  # that the model gave the action
 
 
 class Firing(Struct, array_like=True, omit_defaults=True):
@@ -163,7 +164,7 @@ class RuleInstance(Scope):
                 cached.readers.sort(key=lambda reader: reader.timer.order)
         if compiled.may_ask:
             for cached in self.cached_keys.values():
-                cache.keep_recent(cached)
+                cache.keep_recent(cached, is_deep=not compiled.is_sure)
 
     def _watched(self) -> set[CachedKey]:
         if self.rule.on == "heartbeat":
@@ -181,6 +182,17 @@ class RuleInstance(Scope):
     @property
     def read_by_when(self) -> set[CachedKey]:
         return self._use_all(self.compiled.when.keys)
+
+    def event(self, cause: CachedKey | None) -> tuple[str, Any]:
+        """The name and the value of the event that its actions take."""
+        keys = {name: self._use(name) for name in sorted(self.compiled.event_keys)}
+        caused = [name for name, each in keys.items() if cause and each.key == cause.key]
+        name = caused[0] if caused else max(keys, key=lambda name: keys[name].time)
+        return keys[name].key, keys[name].value
+
+    def recent_values(self) -> dict[str, Recent]:
+        """The latest writes of each key that it reads, for the model."""
+        return {key: cached.recent for key, cached in self.cached_keys.items() if cached.recent}
 
     def _use(self, name: str) -> CachedKey:
         key = self.key if name == IT and self.key else name

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from math import inf
 from typing import Any, NamedTuple
 
@@ -13,17 +14,19 @@ from shoal.decide._clock import Clock, Timer
 from shoal.decide.functions import shape
 from shoal.decide.instance import RuleInstance
 from shoal.decide.notice import Notice, size_of
-from shoal.decide.policy import DAY, Fusion
+from shoal.decide.policy import DAY, Fusion, Policy
 from shoal.decide.prompt import Answer
 from shoal.decide.saved_state import Allowance, SavedState, entry_name
 from shoal.decide.scope import UNKNOWN
 from shoal.units import format_duration
 
 MAX_CALLS_AT_ONCE = 2
-MAX_QUESTIONS = 64
+MAX_QUESTIONS = 64  # that notices of one shape share
+MAX_QUESTIONS_IN_ALL = 512
 MAX_NOTICES = 2000
 MAX_NOTICES_WITH_ATTACHMENTS = 16
 BREAKER_FAILURES = 3
+_EXACT = "="  # begins the form of a question that only the very same event shares
 _FIRST_PAUSE = 60.0
 _LONGEST_PAUSE = 1800.0
 _SLACK = 5.0  # seconds past a call's timeout, after which the slow process is taken for dead
@@ -42,6 +45,13 @@ class LlmCall(NamedTuple):
     text: str
     actions: list[str]
     evidence: list[Any] | None = None  # the fields of `Evidence`
+    parameters: dict[str, Any] | None = None  # the schema of each action that takes arguments
+
+
+class LlmResult(NamedTuple):
+    answer: Answer | str  # or the reason for none
+    asked: float | None = None
+    shown: Notice | None = None  # what the model saw instead, if the call was shared
 
 
 @dataclass
@@ -50,7 +60,7 @@ class _Question:
     call: LlmCall
     asked: float | None = None
     notices: list[Notice] = field(default_factory=list)
-    size: int = 0  # of those, in bytes
+    size: int = 0  # of those and the prompt, in bytes
 
 
 def _size(notice: Notice) -> int:
@@ -60,9 +70,9 @@ def _size(notice: Notice) -> int:
 class LlmQueue:
     """Decides which calls are made, but makes none: the driver reads `calls`, and gives `answer`.
 
-    Notices of one rule and one shape share a question. Each notice that `ask` takes leaves through
-    `on_result`, with the answer or the reason for none, unless `is_wanted` says that it is stale.
-    Before that, `on_answer` gets each answer once, with the notice that the model was shown.
+    Notices that have the same `form_of` share a question. Each notice that `ask` takes leaves
+    through `on_result`, with the answer or the reason for none, unless `is_wanted` says that it is
+    stale. Before that, `on_answer` gets each answer once, with the notice that the model saw.
     """
 
     def __init__(
@@ -71,7 +81,7 @@ class LlmQueue:
         clock: Clock,
         saved: SavedState,
         is_wanted: Callable[[Notice], bool],
-        on_result: Callable[[Notice, Answer | str, float | None], None],
+        on_result: Callable[[Notice, LlmResult], None],
         on_answer: Callable[[Notice, Answer], None],
     ) -> None:
         self._fusion, self._clock, self._saved = fusion, clock, saved
@@ -86,9 +96,8 @@ class LlmQueue:
         ):
             notices = self._saved.load_group(f"notices {id}")
             waiting = [Notice(*notices[index]) for index in sorted(notices, key=int)]
-            self._questions[id] = _Question(
-                form, LlmCall(*call), asked, waiting, sum(map(_size, waiting))
-            )
+            size = len(call[0]) + sum(map(_size, waiting))
+            self._questions[id] = _Question(form, LlmCall(*call), asked, waiting, size)
         self.alerts: list[str] = []
         self.refused = 0  # notices that found the queue full
 
@@ -119,21 +128,18 @@ class LlmQueue:
         """Whether there is room for a call that only checks what a rule has learned."""
         return not self.why_unavailable() and self._budget.used * 2 < self._budget.count
 
-    def ask(self, notice: Notice, call: Callable[[int], LlmCall], is_by_key: bool = False) -> None:
-        """`call` takes the prompt's room. If `is_by_key`, different keys share no question."""
+    def ask(self, notice: Notice, form: str, call: Callable[[], LlmCall]) -> None:
         if self._fusion is None:
-            return self._on_result(notice, "there is no [llm]", None)
-        form = f"{notice.rule} {shape([notice.message, notice.inputs])}"
-        form += f" {notice.key}" * is_by_key + (f" {notice.features[0]}" if notice.features else "")
+            return self._on_result(notice, LlmResult("there is no [llm]"))
         id = next((id for id, q in self._questions.items() if q.shape == form), None)
         if id is None and (reason := self._check_available()):
-            return self._on_result(notice, reason, None)
-        if self._is_full(notice, is_new=id is None):
+            return self._on_result(notice, LlmResult(reason))
+        if self._is_full(notice, form if id is None else None):
             self.refused += 1
-            return self._on_result(notice, "too many questions are waiting", None)
+            return self._on_result(notice, LlmResult("too many questions are waiting"))
         if id is None:
             id = self._serial = self._serial + 1
-            self._questions[id] = _Question(form, call(self._fusion.max_prompt))
+            self._questions[id] = _Question(form, made := call(), size=len(made.text))
             self._save(id)
         notices = self._questions[id].notices
         self._saved.put(entry_name(f"notices {id}", len(notices)), lambda: astuple(notice))
@@ -149,9 +155,14 @@ class LlmQueue:
             self._save()
         return reason
 
-    def _is_full(self, notice: Notice, is_new: bool) -> bool:
+    def _is_full(self, notice: Notice, new_form: str | None) -> bool:
         queues = [question.notices for question in self._questions.values()]
-        if len(queues) + is_new > MAX_QUESTIONS or sum(map(len, queues)) >= MAX_NOTICES:
+        if sum(map(len, queues)) >= MAX_NOTICES or (
+            new_form and len(queues) >= MAX_QUESTIONS_IN_ALL
+        ):
+            return True
+        shared = sum(q.shape[0] != _EXACT for q in self._questions.values())
+        if new_form and new_form[0] != _EXACT and shared >= MAX_QUESTIONS:
             return True
         if sum(q.size for q in self._questions.values()) + _size(notice) > self._saved.room // 2:
             return True
@@ -176,15 +187,17 @@ class LlmQueue:
 
     def dispatch(self) -> None:
         """Give up on overdue calls, and begin those that can be."""
-        for id, question in list(self._questions.items()):
-            time_limit = self._time_limit(question)
+        for id in self.calls():
+            time_limit = self._time_limit(question := self._questions[id])
             # By `now` and not `present`: the answer may lie in the backlog.
             if question.asked is not None and self._clock.now >= question.asked + time_limit:
                 self._update_breaker(late := f"no answer came within {format_duration(time_limit)}")
                 self._finish(id, late)
+        free = MAX_CALLS_AT_ONCE - len(self.calls())
         for id, question in list(self._questions.items()):
             if question.asked is None:
-                self._begin(id, question)
+                self._begin(id, question, has_slot=free > 0)
+                free -= question.asked is not None
             if question.asked is not None:
                 self._clock.set(self._timer, question.asked + self._time_limit(question))
 
@@ -194,12 +207,12 @@ class LlmQueue:
         gathering = self._fusion.timeout if question.call.evidence else 0.0
         return gathering + self._fusion.timeout + _SLACK
 
-    def _begin(self, id: int, question: _Question) -> None:
+    def _begin(self, id: int, question: _Question, has_slot: bool) -> None:
         if not any(map(self._is_wanted, question.notices)):
             self._finish(id, "it is no longer wanted")
         elif reason := self._check_available():
             self._finish(id, reason)
-        elif len(self.calls()) < MAX_CALLS_AT_ONCE:
+        elif has_slot:
             question.asked = self._clock.present
             self._budget.use(self._clock.present)
             self._save(id)
@@ -223,7 +236,11 @@ class LlmQueue:
         for index, notice in enumerate(question.notices):
             self._saved.delete(entry_name(f"notices {id}", index))
             if self._is_wanted(notice):
-                self._on_result(notice, result, question.asked)
+                first = question.notices[0]
+                is_same = (notice.message, notice.inputs) == (first.message, first.inputs)
+                self._on_result(
+                    notice, LlmResult(result, question.asked, None if is_same else first)
+                )
 
     def _save(self, id: int | None = None) -> None:
         state = [self._serial, self._failures, self._paused_until, self._failure, self._warned]
@@ -238,40 +255,62 @@ def context_of(instance: RuleInstance) -> dict[str, Any]:
     return {name: to_json(value) for name, value in values.items() if value is not UNKNOWN}
 
 
+def form_of(notice: Notice, instance: RuleInstance) -> str:
+    """Equal for the notices that one answer may settle."""
+    if instance.compiled.is_particular:
+        facts = notice.key, notice.part, notice.message, notice.inputs, context_of(instance)
+        digest = blake2b(ascii((facts, to_json(notice.event))).encode(), digest_size=16)
+        return f"{_EXACT}{notice.rule} {digest.hexdigest()}"
+    form = f"{notice.rule} {shape([notice.message, notice.inputs])}"
+    form += f" {notice.key}" * bool(instance.rule.evidence)
+    return form + (f" {notice.features[0]}" if notice.features else "")
+
+
 def build_call(
-    notice: Notice, instance: RuleInstance, earlier: list[dict[str, Any]], clock: Clock, room: int
+    notice: Notice,
+    instance: RuleInstance,
+    earlier: list[dict[str, Any]],
+    clock: Clock,
+    policy: Policy,
 ) -> LlmCall:
-    """The question, cut down to `room` characters."""
-    rule, now = instance.rule, clock.now
+    rule, now, fusion = instance.rule, clock.now, policy.fusion or Fusion()
+    offered = [] if instance.compiled.is_own or instance.compiled.parts else rule.choices
+    described = {name: each for name in offered if (each := policy.actions[name].parameters)}
+    parameters = {name: each for name, each in described.items() if each["properties"]}
     observed = {
         "message": notice.message,
         "values": notice.inputs,
         "context": context_of(instance),
         "recent_values": {
-            cached.key: [
-                [f"{format_duration(now - t)} ago", to_json(v)] for t, v in reversed(cached.recent)
-            ]
-            for cached in instance.cached_keys.values()
-            if cached.recent and len(cached.recent) > 1
+            key: [[f"{format_duration(now - t)} ago", to_json(v)] for t, v in reversed(recent)]
+            for key, recent in instance.recent_values().items()
+            if len(recent) > 1
         },
         "earlier_decisions": [
             {
                 name: entry[name]
-                for name in ("time", "outcome", "message", "feedback")
+                for name in ("time", "outcome", "action", "message", "feedback")
                 if name in entry
             }
             for entry in reversed(earlier)
         ],
     }
-    brief = {
+    brief: dict[str, Any] = {
         "rule": rule.name,
         "condition": rule.condition,
         **({"question": rule.ask} if rule.ask else {}),
         "actions": list(rule.choices),
         "time": clock.local(now).strftime("%A %Y-%m-%d %H:%M"),
     }
+    if purposes := {name: s["description"] for name, s in described.items() if "description" in s}:
+        brief["purposes"] = purposes
+    if parameters:
+        brief["parameters"] = {name: each["properties"] for name, each in parameters.items()}
+    if not instance.compiled.only_chooses:
+        brief["least_score"] = fusion.needed(notice.score)
     evidence = [list(rule.evidence), _payload(notice, clock)] if rule.evidence else None
-    return LlmCall(prompt.question(brief, observed, room), list(rule.choices), evidence)
+    text = prompt.question(brief, observed, fusion.max_prompt)
+    return LlmCall(text, list(rule.choices), evidence, parameters or None)
 
 
 def _payload(notice: Notice, clock: Clock) -> dict[str, Any]:
@@ -288,4 +327,5 @@ def _payload(notice: Notice, clock: Clock) -> dict[str, Any]:
         "topic": notice.topic,
         "key": notice.key,
         "trace": {"key": notice.cause},
+        **({"event": notice.event[0]} if notice.event else {}),
     }

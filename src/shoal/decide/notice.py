@@ -11,7 +11,7 @@ from shoal.board import encode, to_json
 from shoal.decide._key_cache import CachedKey
 from shoal.decide.instance import RuleInstance
 from shoal.decide.prompt import both_ends
-from shoal.decide.scope import UNKNOWN
+from shoal.decide.scope import IT, UNKNOWN
 from shoal.time_limit import time_limited
 
 MAX_TOPIC = 200
@@ -37,6 +37,8 @@ class Notice(Struct):
     began_cooldown: bool = False  # another action for the same event did
     group: list[str] | None = None  # the keys that it stands for
     features: list[Any] | None = None  # the fields of `Features`, if its rule learns
+    event: list[Any] | None = None  # the one value, if an action takes it
+    arguments: dict[str, Any] | None = None  # that came with a request
 
 
 class Decision(Struct):
@@ -57,7 +59,7 @@ def compose(instance: RuleInstance, cause: CachedKey | None, score: float) -> No
     else:
         message = title
     attached = {name: _pruned(read()) for name, read in instance.attached.items()}
-    return Notice(
+    notice = Notice(
         rule.name,
         key,
         (instance.topic()[:MAX_TOPIC] or title) if instance.topic else title,
@@ -70,6 +72,30 @@ def compose(instance: RuleInstance, cause: CachedKey | None, score: float) -> No
         cause.version if cause else 0,
         cause.time if cause and cause.exists else None,
     )
+    if instance.compiled.event_keys:
+        _add_event(notice, instance, cause)
+    elif rule.triggers and cause and not instance.compiled.is_sure:  # which `when` may not read
+        notice.inputs.setdefault(cause.key, shown(cause.value))
+    if instance.compiled.is_own and cause and isinstance(cause.value, dict):
+        notice.arguments = cause.value.get("arguments")
+    return notice
+
+
+def _add_event(notice: Notice, instance: RuleInstance, cause: CachedKey | None) -> None:
+    key, value = instance.event(cause)
+    if instance.compiled.is_own:
+        value = value.get("event", UNKNOWN) if isinstance(value, dict) else UNKNOWN
+    elif value is not UNKNOWN and IT not in instance.compiled.event_keys:
+        notice.inputs.setdefault(key, shown(value))
+    if value is not UNKNOWN:  # `_pruned` would lose the class that a dict stands in for
+        notice.event = [value if _is_shallow(value) else _pruned(value)]
+
+
+def _is_shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
 
 
 def standalone(rule: str, topic: str, message: str, inputs: dict[str, Any]) -> Notice:
@@ -93,6 +119,8 @@ def size_of(fields: dict[str, Any]) -> int:
 def shorten(notice: Notice, most: int) -> bool:
     """Cut the message and the inputs to about `most` bytes each. Returns whether it had to."""
     is_cut, characters, items = False, most // 4, 1024
+    if notice.event and len(encode(notice.event)) > most:  # part of an event is no event
+        notice.event, is_cut = None, True
     if len(notice.message) > characters:
         notice.message, is_cut = abridged(notice.message, characters), True
     while len(encode(notice.inputs)) > most and items:

@@ -1,7 +1,8 @@
 """The engine's settings, and the score that says whether a rule acts at once or asks the model."""
 
+import math
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
@@ -13,6 +14,10 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=10_000)]
 Period = Annotated[Duration, Meta(gt=0)]
 Outcome = Literal["act", "defer", "silence", "held", "resolved", "acknowledged"]
+Fallback = Annotated[
+    Literal["act", "silence"],
+    Meta(extra={"hint": 'name the action to fall back on in `action`, and set fallback = "act"'}),
+]
 
 HOUR = 3600.0
 DAY = 24 * HOUR
@@ -98,13 +103,57 @@ class Rule(_Settings, frozen=True, kw_only=True):
     ask: str | None = None
     """A question that is always put to the LLM."""
     actions: tuple[str, ...] = ()
-    """The actions that the LLM may choose from. Default: `action`."""
+    """The actions that the LLM may choose from. Default: `action`.
+
+    If one of them is a function that takes the event or arguments, the choice is the whole answer,
+    and the chosen action runs whatever the score. Otherwise it runs only if the fused score
+    reaches `llm.act`. Either way, events that differ never share a call.
+    """
     context: tuple[str, ...] = ()
-    """More keys to show the LLM."""
+    """More keys to show the LLM.
+
+    They are no templates. To look something up for each event, name a function in `evidence`.
+    """
     evidence: tuple[str, ...] = ()
-    """Up to 8 actions to run before asking, whose results the LLM sees."""
+    """Up to 8 actions to run before asking, whose results the LLM sees.
+
+    They run side by side as tasks of the executor, with one attempt each. The model sees a
+    command's output, a webhook's answer or a function's result, with the config's secrets hidden.
+    It is told of one that fails or outlasts `llm.timeout`, and is asked all the same. Each
+    gets a decision whose `outcome` is `"evidence"`, under an id that begins with `evidence-`.
+
+    Nothing runs when no call is made, nor in a backtest or a dry run. A restart runs nothing twice,
+    though a reboot may. Since nothing is decided yet, an action with `disturbs` or `limit` is
+    refused.
+    """
     learn: bool = False
-    """Learn from the LLM's answers and from feedback, and ask less."""
+    """Learn from the LLM's answers and from feedback, and ask less.
+
+    A notice is compared by its message, the values that the rule read, its `context`, and the key
+    of a `for_each`. A word, a zero or a code such as `status 503` counts as itself. A number in a
+    field, or in text a decimal or one with a unit, is a quantity. All other tokens with a digit
+    count as one word, and a field named `time`, `id`, `pid`, `port` or the like is ignored.
+    Notices with the same words have one shape. The cases settle a notice when all of this holds:
+
+    - Some have its shape. Or else four shapes differ from it in the same one word, which is under
+      a quarter of the notice, and all were judged alike.
+    - Each of its quantities lies between those of judged cases, or within 2% of one.
+    - The nearest cases agree on the outcome and the action, and none would be deferred.
+
+    The model is asked again after an answer has been used 10 times, then 20, and then every 40,
+    while less than half of the day's budget is spent. If it now disagrees, the rule asks about that
+    shape until five answers in a row agree. While the model is down, what was learned comes before
+    the `fallback`.
+
+    After `shoal feedback ID like`, the rule acts on that shape, with quantities within 10%. After a
+    `dislike` it stays silent, and after a `dismiss` it does so for a day. Only later feedback
+    changes those. A learned decision is of the `fast` system, and has no `wording`.
+
+    Cases outlive a reboot. A rule keeps 1,000, or fewer on a small board, and forgets first the
+    shape that it met longest ago, and people's cases last. Changing `ask` or the actions forgets
+    the model's answers, and renaming the rule forgets everything. A notice with over 256 values, 32
+    quantities or 20,000 characters is never learned.
+    """
     attach: tuple[str, ...] = ()
     """Keys whose values travel with the task, such as a frame.
 
@@ -141,8 +190,8 @@ class Rule(_Settings, frozen=True, kw_only=True):
     """Wait this long, and send one notice for all the instances that fired."""
     escalate: Escalation | None = None
     """Whom to tell of a firing that nobody acknowledges."""
-    fallback: Literal["act", "silence"] | None = None
-    """What to do when the LLM cannot be had. Default: act if the score is over 0.7."""
+    fallback: Fallback | None = None
+    """Whether `action` runs when the LLM cannot be had. Default: if the score is over 0.7."""
 
     def __post_init__(self) -> None:
         if self.on == "change" and (self.trigger or self.schedule):
@@ -260,11 +309,26 @@ class Fusion(_Settings, frozen=True, kw_only=True):
     """How long one answer may take, with its retries.
 
     A question's `evidence` has as long again, unless an action's own `timeout` is shorter.
+
+    After a 429 or 503 with `Retry-After`, the request is sent again up to three times, if this
+    leaves room. No other call is repeated. Three failures in a row open the breaker, with one
+    alert. One trial call is let through after a minute, and then after twice as long each time, up
+    to 30 minutes. An answer closes it.
     """
     max_calls_per_day: Annotated[int, Meta(ge=0)] = 200
-    """Past this many calls, each rule's `fallback` applies."""
+    """Past this many calls, each rule's `fallback` applies.
+
+    They are counted over any 24 hours, through restarts and reboots, and failed calls count too.
+
+    Two calls run at once. The `fallback` also applies past 64 waiting questions that can be shared,
+    512 in all, 2,000 notices, or 16 notices with attachments.
+    """
     max_prompt: Annotated[int, Meta(ge=1000, le=200_000)] = MAX_PROMPT
-    """The most characters that a question may take."""
+    """The most characters that a question may take.
+
+    The default fits a context of 4,096 tokens. The longest texts and lists are cut first, and each
+    keeps its start and its end. The rule's `ask` and the actions' parameters are never cut.
+    """
     weight: Annotated[float, Meta(gt=0, le=1)] = 0.7
     """The model's share of the fused score."""
     act: Share = 0.85
@@ -279,6 +343,10 @@ class Fusion(_Settings, frozen=True, kw_only=True):
     def fuse(self, fast: float, slow: float) -> float:
         return round((1 - self.weight) * fast + self.weight * slow, 9)
 
+    def needed(self, fast: float) -> int:
+        """The least score from the model at which a rule acts. Over 100, there is none."""
+        return max(0, math.ceil(round((self.act - self.fuse(fast, 0)) / self.weight * 100, 6)))
+
     def outcome(self, fast: float, percent: int) -> Outcome:
         """What the model's score leads to, for a rule that may be deferred."""
         fused = self.fuse(fast, percent / 100)
@@ -291,8 +359,11 @@ class ActionPolicy(_Settings, frozen=True, kw_only=True):
     disturbs: bool = False
     recipient: str = "default"
     limit: tuple[int, float] | None = None  # runs, seconds
+    limit_by: str | None = None  # an expression
     exhausted: str | None = None
     reads: tuple[str, ...] = ()  # the keys in its own templates
+    event: str | None = None  # the name under which it takes the rule's event
+    parameters: dict[str, Any] | None = None  # the JSON schema of what else it takes
 
 
 class Signature(_Settings, frozen=True):

@@ -13,9 +13,8 @@ _FIELDS = ("id", "time", "rule", "topic", "outcome", "system", "score", "reason"
 
 def _entry(record: dict[str, Any]) -> dict[str, Any]:
     entry = {name: record[name] for name in _FIELDS} | {"message": record["message"][:300]}
-    if "case" in record:  # so that feedback on the entry can teach the rule
-        entry |= {name: record[name] for name in ("case", "cases", "action") if name in record}
-    return entry
+    # With its case, feedback on the entry can teach the rule.
+    return entry | {name: record[name] for name in ("action", "case", "cases") if name in record}
 
 
 class TopicHistory:

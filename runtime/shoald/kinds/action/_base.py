@@ -10,7 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, to_builtins
 
-from shoal.board import to_json
+from shoal.board import encode, to_json
+from shoal.decide.arguments import Schema
 from shoal.decide.template import Template
 from shoal.errors import ShoalError
 from shoal.tasks import Permanent, Task
@@ -25,6 +26,7 @@ Attempts = Annotated[int, Meta(ge=1, le=10**9)]
 # With the bus's backoff, which doubles from 0.5 s up to 45-60 s, these span an hour at least.
 AN_HOUR_OF_ATTEMPTS = 88
 KEPT_OUTPUT = 4096
+KEPT_VALUE_BYTES = 65_536
 
 
 class KeyWrite(NamedTuple):
@@ -50,6 +52,7 @@ class ActionInput:
         self.record: dict[str, Any] = {"id": task.id, **payload}
         if self.record["id"] != task.id:
             self.record["task"] = task.id
+        self.is_decision = "trace" in payload and payload.get("task") == task.id
         self.message = str(self.record.get("message") or self.record.get("rule") or task.kind)
 
     def json_line(self) -> bytes:
@@ -63,15 +66,17 @@ class ActionInput:
         typed: bool = False,
         strict: bool = True,
         escape: Callable[[str], str] | None = None,
+        first: Mapping[str, Any] | None = None,
     ) -> Any:
         """One of the action's templates, filled from the record's fields and then its inputs.
 
         If `typed`, a lone `{expression}` keeps its type. If `strict`, a missing value fails the
-        task, and otherwise it reads "unknown". The text of each field goes through `escape`.
+        task, and otherwise it reads "unknown". The text of each field goes through `escape`. The
+        names in `first` come before all others.
         """
         template, inputs = self._templates[text], self.record.get("inputs")
         names = {"rule": self.task.kind, **self.record, "message": self.message}
-        names = (inputs if isinstance(inputs, dict) else {}) | names
+        names = (inputs if isinstance(inputs, dict) else {}) | names | dict(first or {})
         if strict and (unknown := sorted(key for key in template.keys if names.get(key) is None)):
             raise Permanent(f"cannot fill {text!r}: the record has no value for {unknown[0]}")
         return template.value(names) if typed else template.render(names, escape)
@@ -93,7 +98,7 @@ class Invocation(ActionInput):
     def __init__(self, context: Context, task: Task, templates: Mapping[str, Template]) -> None:
         super().__init__(task, templates)
         self.context = context
-        self.output: str | None = None  # what it printed or was answered, for `result`
+        self.output: Any = None  # what it printed, was answered or returned, for `result`
         self.is_evidence = task.id.startswith(action_keys.EVIDENCE)  # the model reads its output
 
 
@@ -123,9 +128,28 @@ class Approval(ConfigTable, frozen=True, kw_only=True):
     """Whom to ask before each run of an action, and how long to wait for the answer."""
 
     via: str
-    """The action that sends the request."""
+    """The action that sends the request.
+
+    The request is a decision of an urgent rule, `ACTION/approve`, so quiet hours, modes and the gap
+    between notices do not hold it. A mute, `urgent_per_hour` and a `limit` on this action do. There
+    is then an alert that nobody was asked, and `shoal approve` still lists the run.
+
+    It shows what would be done in up to 2,000 characters. Secrets are hidden, and so are a
+    webhook's headers and any long token in its URL.
+    """
     within: Annotated[Period, Meta(le=366 * 86400)] = 900.0
-    """How long a request waits before it lapses."""
+    """How long a request waits before it lapses.
+
+    It goes by the wall clock, and runs on while the daemon is down. At most 32 requests for one
+    action are open at once. Further runs wait for their turn, and their time begins when they ask.
+    A run as `evidence` is cancelled at `llm.timeout`, however long this is.
+    """
+    when: str | None = None
+    """Ask only for the runs of which this is true, as in `"amount > 50"`. Default: for all.
+
+    The expression reads a function's parameters by name, and whatever the action's templates can.
+    If it is unknown or fails, the run waits for approval.
+    """
 
 
 class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
@@ -186,31 +210,88 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     """The most runs over all rules, such as `"3/1h"`; past it, decisions are held.
 
     The window slides, and outlives a reboot. `"3/h"` means the same. A held action runs when the
-    window has room again, if its rule is still firing.
+    window has room again, if its rule is still firing. The event of an `on = "each"` rule is not
+    tried again. Unless it goes to `exhausted`, that raises an alert, at most one in ten minutes for
+    a rule.
+    """
+    limit_by: str | None = None
+    """An expression, such as `'ticket["customer"]'`; each of its values has a `limit` of its own.
+
+    It reads a function's parameters by name, `it`, and any key as it was when the rule fired. The
+    runs for which it has no value share one allowance. Up to 100,000 values are counted at a time,
+    and a run with a further one is held.
     """
     exhausted: str | None = None
     """An action to run once when `limit` is passed.
 
+    With `limit_by`, that is once for each value. A function that takes the event is run for every
+    event that is held.
+
     It is guarded like any other notice: make the rule `urgent` if it must page in quiet hours.
     """
     on_failure: str | None = None
-    """An action to run when this one fails for good.
+    """An action to run when this one fails for good, or is not approved.
 
     This adds a rule, `NAME/on_failure`, which fires at each failure and clears when the action
     succeeds. Its message gives the reason, and the message of the decision that failed. It is
     urgent if an urgent rule uses the action. Otherwise the governor may hold it, as in quiet hours,
     and sends it afterwards if the action is still failing. A chain of `on_failure` and `exhausted`
     cannot lead in a circle.
+
+    With `approve`, a second rule, `NAME/unapproved`, fires for each run that is denied or lapses.
+    If both actions are functions that take the event, this one is handed the other's.
     """
     result: str | None = None
     """Write `RESULT.ok`, `RESULT.output` and `RESULT.last_success`, which outlive a reboot.
 
     `ok` and `output` are written when the action succeeds or fails for good. `output` is up to 4
-    KiB of a command's output, a webhook's answer or a function's result, or else the error.
-    `last_success` is a Unix time.
+    KiB of text: a command's output, a webhook's answer, or the error. If a function returns other
+    than text, it is that value as plain data of up to 64 KiB, so that a rule can read
+    `RESULT.output["amount"]`. `last_success` is a Unix time.
     """
     approve: Approval | None = None
-    """Hold each run until a person approves it."""
+    """Hold each run until a person approves it.
+
+    A run that waits holds no process and spends no attempt, and later notices of the same rule
+    instance to this action wait behind it. A task that no rule submitted gets a record too, under
+    the rule `(submitted)`. A run that is denied or lapses gives back what it used of `limit`, and
+    does not make the daemon unhealthy. A lapse raises an alert with the topic `approval.ACTION`.
+
+    An approval is for one run, with all its attempts. `shoal tasks retry` asks again, and so may a
+    run that a reboot cut short. If a reload changes what the action does, a new request replaces
+    the old one. Shoal sees the config and an app's own functions, but not the contents of a script
+    or module that the action names. A reload that removes `approve` cancels the runs that wait.
+
+    In a backtest or a `[[test]]` nobody answers, so the decision's `approval` stays `waiting` and
+    the action writes no keys. A dry run logs that it would wait.
+    """
+
+    @property
+    def schema(self) -> Schema | None:
+        """Of the values that it takes by name, with its event among them."""
+        return None
+
+    @property
+    def event_name(self) -> str | None:
+        """The name under which it takes the rule's event."""
+        return None
+
+    def values(self, given: ActionInput) -> dict[str, Any]:
+        """What a run is given under the names in `schema`. Raises Permanent if they will not do."""
+        return {}
+
+    def needs_approval(self, given: ActionInput) -> bool:
+        """Raises Permanent if the run would."""
+        if self.approve is None or (text := self._conditions().get("approve.when")) is None:
+            return self.approve is not None
+        fields = (self.schema or {}).get("properties", {})
+        names = {name: each.get("default") for name, each in fields.items()}
+        names |= to_json(self.values(given))
+        try:
+            truth = given.fill(text, typed=True, strict=False, first=names)
+        except Exception:  # as of a comparison of text with a number
+            return True
+        return truth is None or bool(truth)
 
     @property
     def kind(self) -> str:
@@ -230,9 +311,18 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     def result_keys(self) -> tuple[str, ...]:
         return tuple(write.key for write in self.result_writes("", 0.0))
 
-    def result_writes(self, output: str, succeeded: float | None) -> list[KeyWrite]:
+    def result_writes(self, output: Any, succeeded: float | None) -> list[KeyWrite]:
         """What `result` keeps of a run that succeeded at that Unix time, or failed if None."""
-        values = {"ok": succeeded is not None, "output": output[-KEPT_OUTPUT:]}
+        output = "" if output is None else output
+        if (
+            not isinstance(output, str)
+            and len(encode(output := to_json(output))) > KEPT_VALUE_BYTES
+        ):
+            raise ShoalError(
+                f"its value is over {KEPT_VALUE_BYTES >> 10} KiB, the most for `result`"
+            )
+        kept = output[-KEPT_OUTPUT:] if isinstance(output, str) else output
+        values = {"ok": succeeded is not None, "output": kept}
         if succeeded is not None:
             values["last_success"] = succeeded
         return [KeyWrite(f"{self.result}.{k}", v) for k, v in values.items() if self.result]
@@ -247,6 +337,14 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     def templates(self) -> dict[str, str]:
         """The texts that `perform` fills, by the name of their field."""
         return {}
+
+    def all_templates(self) -> dict[str, str]:
+        """With the expressions that every kind has, each as a template of one field."""
+        return self.templates() | self._conditions()
+
+    def _conditions(self) -> dict[str, str]:
+        written = {"limit_by": self.limit_by, "approve.when": self.approve and self.approve.when}
+        return {field: f"{{({text})}}" for field, text in written.items() if text is not None}
 
     def describe(self, given: ActionInput) -> str:
         """What a run would do, in words that follow "it would", for the person who approves it.
@@ -263,13 +361,19 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
         raise NotImplementedError
 
     def compile_templates(self) -> dict[str, Template]:
-        """Each of `templates`, by its text."""
-        compiled = {}
-        for field, text in self.templates().items():
+        """Each of `all_templates`, by its text."""
+        compiled, parameters = {}, (self.schema or {}).get("properties", {})
+        for field, text in self.all_templates().items():
             try:
                 compiled[text] = Template(text)
             except ShoalError as error:
                 raise ConfigError(field, str(error)) from None
             if compiled[text].stateful:
                 raise ConfigError(field, "cannot look back in time: do that in the rule's message")
+            for key in sorted(compiled[text].keys - parameters.keys()):
+                name, _, inner = key.partition(".")
+                if name in parameters:
+                    raise ConfigError(
+                        field, f'{key} names a key: for a field, write {name}["{inner}"]'
+                    )
         return compiled
