@@ -20,6 +20,7 @@ ODD_SECONDS = 0.0213
 MOST_WAITS = 40
 LIMIT, LIMIT_SECONDS, GAP_SECONDS = 2, 6, 4
 GROUP_SECONDS, SCHEDULE_SECONDS = 2, 3
+DIGEST_AT = 6  # when the wall clock shows 08:00
 PERSISTENT, WITHOUT_HISTORY = "p", "n"
 DECLARED = ("a", "b", PERSISTENT, "t.*")  # with history; the rules must give "c" its own
 INPUTS = (*DECLARED, "c", WITHOUT_HISTORY, "log", "m.*")
@@ -115,6 +116,8 @@ class Setup:
     mqtt_ttl: float | None = None
     has_mqtt_5: bool = True
     has_inotify: bool = True
+    has_digest: bool = False
+    has_edits: bool = False
 
     @cached_property
     def reads(self):
@@ -143,14 +146,14 @@ class Setup:
 
     @cached_property
     def edited_text(self):
-        """What a reload alternates with: the same, and one more rule."""
-        first = self.rules[0]
-        return self._text((*self.rules, replace(_bare(first), name="added")))
+        """What a reload alternates with: the same, perhaps in other words, and one more rule."""
+        rules = map(_reworded, self.rules) if self.has_edits else self.rules
+        return self._text((*rules, replace(_bare(self.rules[0]), name="added")))
 
     @cached_property
     def bare_text(self):
         """Each rule's condition alone, which tells when it truly holds."""
-        return self._text(map(_bare, self.rules))
+        return self._text([_bare(rule) for rule in self.rules])
 
     def _text(self, rules):
         tables = [_table("[[rule]]", {"name": rule.name, **rule.fields}) for rule in rules]
@@ -165,7 +168,15 @@ class Setup:
             tables.append(_table("[capture.m]", {"kind": "mqtt", "topics": ["#"], **ttl}))
         if PERSISTENT in self.reads:
             tables.append(_table("[board]", {"persist": [PERSISTENT]}))
+        if self.has_digest and any(rule.is_limited for rule in rules):
+            tables.append(_table("[governor.digest]", {"at": "08:00", "action": "direct"}))
         return _HEAD + "".join(tables)
+
+
+def _reworded(rule):
+    """An edit that must change no notice. It would start a `for` again, so those are left."""
+    when = rule["when"] if rule["for"] else f"True and ({rule['when']})"
+    return replace(rule, fields=rule.fields | {"when": when})
 
 
 def _bare(rule):
@@ -187,6 +198,8 @@ class History:
         ] * ("log" in self.setup.reads)
         mqtt = f"MQTT {'5' if self.setup.has_mqtt_5 else '3.1.1'}, with ttl = {self.setup.mqtt_ttl}"
         lines += [mqtt] * ("m.x" in self.setup.reads)
+        lines += ["with a digest"] * self.setup.has_digest
+        lines += ["a reload rewords each `when`"] * self.setup.has_edits
         return "\n".join(lines + [" ".join(map(str, step)) for step in self.steps])
 
 
@@ -250,7 +263,9 @@ def _setup(number):
             fields |= _sometimes(rng, 0.15, unless=[rules[0].name])
         rules.append(rule)
     mqtt = rng.choice((None, TTL)), rng.random() < 0.5
-    return Setup(tuple(rules), rng.random() < 0.15, rng.choice(_NAMINGS), *mqtt, rng.random() < 0.6)
+    parts = rng.random() < 0.15, rng.choice(_NAMINGS), *mqtt, rng.random() < 0.6
+    has_digest = any(rule.is_limited for rule in rules) and rng.random() < 0.5
+    return Setup(tuple(rules), *parts, has_digest, has_edits=rng.random() < 0.5)
 
 
 class _Author:

@@ -20,7 +20,7 @@ from pathlib import Path
 from greenlet import getcurrent, greenlet
 
 SECOND = 10**9
-EPOCH = 1_800_000_000  # the wall clock at the start of a history
+EPOCH = 1_799_999_994  # the wall clock at the start of a history: 07:59:54 UTC
 _UPTIME_NS = 20 * SECOND  # the monotonic clock after a boot
 _OVERSLEEP_NS = 1000
 _NO_DESCRIPTOR = -1  # of inotify, and of the broker's socket

@@ -14,6 +14,7 @@ import signal
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from tests.simulation import caches, daemon, histories, machine
@@ -45,6 +46,7 @@ class Simulation:
         counts = Counter(f"rules compared up to: {entry}" for _, entry in oracle.allowed.values())
         counts["rules compared to the end"] = len(history.setup.rules) - len(oracle.allowed)
         counts["notices"], counts["posts"] = len(trace.notices), len(trace.posts)
+        counts["digests"] = sum(record["rule"] == "digest" for _, record in trace.notices)
         return dict(reversed(list(oracle.faults()))), counts
 
     def shrink(self, history, kind):
@@ -76,8 +78,9 @@ class Run:
         gc.freeze()
         try:
             while batch := seeds[self._done : self._done + _BATCH]:
-                for seed, (faults, counts) in zip(batch, self._play_in_child(batch), strict=False):
-                    self._report(seed, faults, counts)
+                with closing(self._play_in_child(batch)) as results:
+                    for seed, (faults, counts) in zip(batch, results, strict=False):
+                        self._report(seed, faults, counts)
                 if self._done < len(seeds):
                     self._print_progress(seeds[self._done :])
         except KeyboardInterrupt:
@@ -112,18 +115,19 @@ class Run:
             finally:
                 os._exit(0)
         os.close(writer)
-        results = []
+        played = 0
         try:
             with os.fdopen(reader, "rb") as pipe:
                 while pipe.peek(1):
-                    results.append(pickle.load(pipe))
+                    yield pickle.load(pipe)
+                    played += 1
         finally:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
             shutil.rmtree(folder)
             daemon.board_file(folder).unlink(missing_ok=True)
-        is_cut_short = len(results) < len(seeds)
-        return results + [({"the simulation hung or crashed": ""}, Counter())] * is_cut_short
+        if played < len(seeds):
+            yield {"the simulation hung or crashed": ""}, Counter()
 
     def _play(self, folder, seeds, pipe):
         faulthandler.register(signal.SIGPROF, chain=True)  # shows where it hung, and ends the child

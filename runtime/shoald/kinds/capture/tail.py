@@ -70,12 +70,9 @@ class TailCapture(LineCapture, frozen=True, kw_only=True, tag="tail"):
     - In a directory inside the log's own that has no log of the same name, or in an `olddir` of
       `/etc/logrotate.conf` or `/etc/logrotate.d`.
 
-    A file is known again by the last 512 bytes that were seen in it. An empty one is known only by
-    its time. So while a log is empty, a rotation that is deleted unread, or that comes just after
-    the clock was set back, can go unnoticed. Whether numbers count up or down is also told by
-    times. So if a log has just two numbered rotations, both made while Shoal was down, and the
-    clock was set back between them, the newer can go unnoticed once the clock has caught up.
-    `copytruncate` itself loses what is written between its copy and its truncation.
+    A file is known again by the last 512 bytes that were seen in it. An empty one has none, so
+    while a log is empty, a rotation that is deleted unread can go unnoticed. `copytruncate` itself
+    loses what is written between its copy and its truncation.
     """
 
     path: Path

@@ -1,0 +1,24 @@
+"""Judges a trace: the notices are those of a backtest, and some promises hold whatever happens.
+
+A rule is compared notice by notice until one of the manual's differences applies to it.
+"""
+
+from tests.simulation.oracle import captures, delivery, notices
+from tests.simulation.oracle.allowances import allowances
+from tests.simulation.oracle.evidence import Evidence, Fault
+
+
+class Oracle:
+    def __init__(self, setup, folder, trace):
+        self._evidence = Evidence(setup, folder, trace)
+        self.allowed = allowances(self._evidence)
+
+    def faults(self):
+        evidence, trace = self._evidence, self._evidence.trace
+        for name, error in trace.crashes:
+            yield Fault(f"a process crashed: {type(error).__name__}", f"{name}: {error}")
+        if evidence.damaged and not any("decide.db" in a["message"] for a in trace.alerts):
+            yield Fault("a damaged file raised no alert", "decide.db")
+        yield from captures.faults(evidence)
+        yield from notices.faults(evidence, self.allowed)
+        yield from delivery.faults(evidence)
