@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from shoal import BoardFull
+from shoal import BoardFull, TaskBus
 from shoald import rule_client
 from shoald.decision import _outbox, _sender
 from shoald.decision._rule_loop import LoopStatus, RuleLoop
@@ -67,6 +67,21 @@ def test_a_full_outbox_stops_the_loop_until_the_sender_has_run(board, tmp_path, 
         assert (loop.step(), len(records(board))) == (LoopStatus.OUTBOX_FULL, 1)
         loop.sender.step(0.0)
         assert (loop.step(), len(records(board))) == (LoopStatus.UP_TO_DATE, 2)
+
+
+def test_a_direct_task_does_not_overtake_one_that_went_to_the_sender(board, tmp_path, monkeypatch):
+    text = rule("x", action="job", on="each", message="{x}")
+    with started(board, tmp_path, text + '[action.job]\nkind = "log"\ndurable = false\n') as loop:
+        with monkeypatch.context() as patch:
+            patch.setattr(loop.sender.shares, "has_room", lambda *_: False)
+            board.set("x", "a")
+            loop.step()
+        for value in "bc":
+            board.set("x", value)
+            loop.step()
+            loop.sender.step(0.0)
+    bus = TaskBus(board)
+    assert [bus.claim("w", "job").task.payload["message"] for _ in "abc"] == ["a", "b", "c"]
 
 
 def test_a_commit_that_the_board_refused_is_made_whole_by_a_later_step(

@@ -4,6 +4,7 @@
 """
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -62,9 +63,9 @@ class OutboxSender:
         self.shares.count(-inf)
 
         self.changed = threading.Condition()  # guards the next five
-        self._queued: dict[str, int] = {}  # the bytes of each, by outbox key
+        self._queued: dict[str, tuple[Lane, int]] = {}  # with the bytes of each, by outbox key
         self._queued_bytes = 0
-        self._group_of: dict[str, str] = {}  # of those that have one, by outbox key
+        self._queued_in = Counter[tuple[str, bool]]()  # by lane
         self._new_state = dict(state)
         self._commit: int = self._board.get(rule_keys.QUEUED, 0)
 
@@ -105,11 +106,12 @@ class OutboxSender:
 
     def add(self, commit: int, state: Mapping[str, Any], tasks: Mapping[str, TaskFields]) -> None:
         """Queue what a commit changed of the persistent state, and its tasks by outbox key."""
-        queued = {key: size_of(task["payload"]) for key, task in tasks.items()}
+        queued = {key: (Lane.of(task), size_of(task["payload"])) for key, task in tasks.items()}
         with self.changed:
             self._queued |= queued
-            self._group_of |= {key: task["group"] for key, task in tasks.items() if "group" in task}
-            self._queued_bytes += sum(queued.values())
+            for lane, size in queued.values():
+                self._queued_in[lane] += 1
+                self._queued_bytes += size
             self._new_state.update(state)
             self._commit = commit
             self.changed.notify_all()
@@ -119,10 +121,9 @@ class OutboxSender:
 
     def admits(self, task: TaskFields) -> bool:
         """Whether the rule loop may submit the task itself, and then tell `shares` of it."""
-        if "group" in task and task["group"] in list(self._group_of.values()):
-            return False  # it would overtake
         lane = task["kind"], task["priority"] > 0
-        return self.shares.has_room(*lane) and lane not in self._waiting.lanes
+        would_overtake = self._queued_in.get(lane) or lane in self._waiting.lanes
+        return not would_overtake and self.shares.has_room(*lane)
 
     def has_news(self) -> bool:
         return bool(self._queued or self._new_state) or self._commit > self._synced_commit
@@ -160,19 +161,18 @@ class OutboxSender:
 
     def _submit_new(self, tasks: dict[str, TaskFields], now: float) -> None:
         """Submit those whose lane has room, the urgent first, and move the rest to disk."""
-        lanes = {key: Lane.of(task) for key, task in tasks.items()}
         admitted: dict[str, TaskFields] = {}
         refused: dict[Lane, dict[str, TaskFields]] = {}
         is_counted = False
-        for key in sorted(tasks, key=lambda key: not lanes[key].is_urgent):
-            lane = lanes[key]
+        for key in sorted(tasks, key=lambda key: not self._queued[key][0].is_urgent):
+            lane, size = self._queued[key]
             is_open = lane not in refused and lane not in self._waiting.lanes
             if is_open and not is_counted and not self.shares.has_room(*lane):
                 self._submit_all(admitted, now, self._unqueue)
                 self.shares.count(now)
                 admitted, is_counted = {}, True
             if is_open and self.shares.has_room(*lane):
-                self.shares.add(lane.action, self._queued[key])
+                self.shares.add(lane.action, size)
                 admitted[key] = tasks[key]
             else:
                 refused.setdefault(lane, {})[key] = tasks[key]
@@ -220,8 +220,9 @@ class OutboxSender:
                 tx.delete(key)
         with self.changed:
             for key in keys:
-                self._queued_bytes -= self._queued.pop(key)
-                self._group_of.pop(key, None)
+                lane, size = self._queued.pop(key)
+                self._queued_in[lane] -= 1
+                self._queued_bytes -= size
                 self._owed.pop(key, None)
             self.changed.notify_all()
 
