@@ -58,14 +58,17 @@ def compose(instance: RuleInstance, cause: CachedKey | None, score: float) -> No
         message = ": ".join(filter(None, (title, _line_of(cause.value))))
     else:
         message = title
-    attached = {name: _pruned(read()) for name, read in instance.attached.items()}
+    attached = {}
+    for name, read in instance.attached.items():
+        if (value := read()) is not UNKNOWN:
+            attached[name] = _pruned(value)
     notice = Notice(
         rule.name,
         key,
         (instance.topic()[:MAX_TOPIC] or title) if instance.topic else title,
         message,
         inputs_of(instance),
-        {name: value for name, value in attached.items() if value is not UNKNOWN},
+        attached,
         score,
         firing.since if firing and not instance.is_each else None,
         cause.key if cause else None,
@@ -74,7 +77,7 @@ def compose(instance: RuleInstance, cause: CachedKey | None, score: float) -> No
     )
     if instance.compiled.event_keys:
         _add_event(notice, instance, cause)
-    elif rule.triggers and cause and not instance.compiled.is_sure:  # which `when` may not read
+    elif cause and not instance.compiled.is_sure and rule.triggers:  # which `when` may not read
         notice.inputs.setdefault(cause.key, shown(cause.value))
     if instance.compiled.is_own and cause and isinstance(cause.value, dict):
         notice.arguments = cause.value.get("arguments")
@@ -105,7 +108,7 @@ def standalone(rule: str, topic: str, message: str, inputs: dict[str, Any]) -> N
 
 def shown(value: Any) -> Any:
     """A value as it stands in a record's inputs."""
-    return to_json(_pruned(value))
+    return to_json(value, MAX_DEPTH)
 
 
 def size_of(fields: dict[str, Any]) -> int:
@@ -155,7 +158,7 @@ def inputs_of(instance: RuleInstance) -> dict[str, Any]:
     for name, read in instance.inputs.items():
         try:
             if (value := read()) is not UNKNOWN:
-                inputs[name] = value if type(value) is str else shown(value)
+                inputs[name] = shown(value)
         except Exception as error:  # of a term that `when` did not need
             instance.report(error)
     return inputs
