@@ -136,10 +136,10 @@ cdef class Attachment:
             status = c.board_read(&self.board, ref, NULL, True, reading)
         return self.found(status)
 
-    cdef int64_t version_of(self, key) except -1:
+    cdef int64_t version_of(self, c.key key) except -1:
         cdef c.reading reading
         cdef c.op op
-        op.key = self.key_of(key)
+        op.key = key
         c.txn_stamp(&self.board, &op, NULL, False, &reading)
         return op.expected
 

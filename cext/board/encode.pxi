@@ -40,6 +40,12 @@ cdef enum:
 assert (Extension.TUPLE, Extension.ARRAY, Extension.CUSTOM) == (EXT_TUPLE, EXT_ARRAY, EXT_CUSTOM)
 
 
+class Encoded(bytes):
+    """What `encode` gave for a value. It is written as that value, without encoding it again."""
+
+    __slots__ = ()
+
+
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
@@ -158,17 +164,25 @@ cdef class Wire:
         for i in range(count):
             with cython.boundscheck(True):  # A serializer may shorten the list.
                 item = (<list>items)[i] if type(items) is list else (<tuple>items)[i]
-            if item is None:  # Records are mostly this, and a call would cost more than the byte.
-                self.put(0xc0, 0, 0)
-            else:
-                self.put_value(item, depth)
+            self.put_item(item, depth)
         return 0
+
+    cdef inline int put_item(self, item, int depth) except -1:
+        """`put_value`, with no call for the items that would cost less than one."""
+        if item is None:
+            return self.put(0xc0, 0, 0)
+        if type(item) is float:
+            return self.put_float(PyFloat_AS_DOUBLE(item))
+        return self.put_value(item, depth)
 
     cdef int put_dict(self, dict mapping, int depth) except -1:
         self.put_count(0x80, 0xde, len(mapping))
         for key, item in mapping.items():
-            self.put_value(key, depth)
-            self.put_value(item, depth)
+            if type(key) is str:
+                self.put_str(key)
+            else:
+                self.put_value(key, depth)
+            self.put_item(item, depth)
         return 0
 
     cdef Py_ssize_t open_extension(self, uint8_t code) except -1:
@@ -226,6 +240,9 @@ cdef class Wire:
         return copy_array(self.extend(size), value, size, False)
 
     cdef int put_other(self, value, int depth) except -1:
+        if type(value) is Encoded:
+            memcpy(self.extend(len(value)), PyBytes_AS_STRING(value), len(value))
+            return 0
         if type(value) is not ndarray and put_dataclass(self, value, depth):
             return 0
         if ndarray is None and hasattr(value, "dtype") and "numpy" in sys.modules:

@@ -45,6 +45,8 @@ cdef class Follower:
     cdef dict mortals  # The ephemeral tracks, by owner.
     cdef int64_t probe_ns
     cdef int bell
+    cdef ChangeTaker taker  # Only during `offer_changes`.
+    cdef void *taker_context
     cdef readonly uint64_t overruns
 
     def __init__(self, Handle handle not None, patterns, changes, bint current, bint latest,
@@ -125,7 +127,11 @@ cdef class Follower:
 
     cdef int emit(self, Track track, value, uint64_t version, int64_t unix_ns, int64_t commit,
                   str kind) except -1:
-        missed, track.seen = version - 1 - track.seen, version
+        cdef uint64_t missed = version - 1 - track.seen
+        track.seen = version
+        if self.taker != NULL and not len(self.changes):
+            if self.taker(<object>self.taker_context, track.key, value, version):
+                return 0
         fields = track.key, value, version, unix_ns / 1e9, kind, missed
         self.changes.append(named_tuple(change_type, fields, commit))
         return 0

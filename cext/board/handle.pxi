@@ -2,7 +2,7 @@
 cimport cython
 cimport native as c
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.ref cimport PyTypeObject
+from cpython.ref cimport PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 import random
@@ -18,7 +18,12 @@ cdef extern from "Python.h":
     """
     #define SHOAL_METHOD_OF(descriptor) (((PyMethodDescrObject *)(descriptor))->d_method)
     """
-    ctypedef struct PyMethodDef
+    enum:
+        METH_FASTCALL, METH_KEYWORDS
+    ctypedef PyObject *(*PyCFunction)(PyObject *, PyObject *) noexcept
+    ctypedef struct PyMethodDef:
+        PyCFunction ml_meth
+        int ml_flags
     object PyDescr_NewMethod(PyTypeObject *, PyMethodDef *)
     PyMethodDef *method_of "SHOAL_METHOD_OF"(object)
 
@@ -215,7 +220,8 @@ cdef class Handle:
 
     def version(self, key):
         """The key's version, or 0 if it is absent."""
-        return self.attached().version_of(key)
+        cdef Attachment attachment = self.attached()
+        return attachment.version_of(attachment.key_of(key))
 
     def set(self, key, value, ttl=None, bint ephemeral=False, bint keep_ttl=False):
         """Write the key, and return its new version. With `keep_ttl`, a key that is present ends
@@ -400,6 +406,26 @@ cdef class Handle:
     def check(self):
         """The board's structural faults and leaks: an empty list when it is sound."""
         return find_faults(self)
+
+
+ctypedef object (*FastMethod)(Handle, PyObject **, Py_ssize_t, PyObject *)
+cdef FastMethod get_with_options
+
+
+cdef object get_first(Handle handle, PyObject **arguments, Py_ssize_t count, PyObject *keywords):
+    """Stands before Handle.get, since unpacking its arguments takes a tenth of a plain call."""
+    if count != 1 or keywords != NULL:
+        return get_with_options(handle, arguments, count, keywords)
+    cdef Attachment attachment = handle.attached()
+    cdef c.reading reading
+    if attachment.look_up(<object>arguments[0], &reading):
+        return attachment.value_of(&reading)
+
+
+cdef PyMethodDef *get_method = method_of(vars(Handle)["get"])
+if get_method.ml_flags == METH_FASTCALL | METH_KEYWORDS:
+    get_with_options = <FastMethod><void *>get_method.ml_meth
+    get_method.ml_meth = <PyCFunction><void *>get_first
 
 
 def adopt_methods(cls):

@@ -159,11 +159,13 @@ static void unlink_entry(struct board *board, struct entry *entry) {
     _Atomic uint64_t *bucket = bucket_of(board, LOAD(entry->hash, relaxed));
     uint64_t word = LOAD(*bucket, relaxed);
     uint32_t index = index_of(board, entry), next = LOAD(entry->next, relaxed);
-    if ((uint32_t)word == index)
+    uint32_t before = 0, at = (uint32_t)word;
+    for (; at != 0 && at != index; at = LOAD(board->entries[at].next, relaxed))
+        before = at;
+    if (at != 0 && before != 0)
+        STORE(board->entries[before].next, next, release);
+    else if (at != 0)
         word = (word & -ONE_REMOVAL) | next;
-    for (uint32_t at = (uint32_t)word; at != 0; at = LOAD(board->entries[at].next, relaxed))
-        if (LOAD(board->entries[at].next, relaxed) == index)
-            STORE(board->entries[at].next, next, release);
     STEP("forget.unlinked");
     STORE(*bucket, word + ONE_REMOVAL, release);
 }

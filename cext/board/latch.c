@@ -54,19 +54,35 @@ enum status latch(struct board *board, struct entry *entry, struct obstacle *obs
     return BOARD_OK;
 }
 
-void unlatch(struct board *board, struct entry *entry) {
+/* Whom to wake once a latch is dropped. By then the entry may be another key's. */
+struct sleepers {
     uint16_t channels[KEY_CHANNELS];
-    enum unrung unrung = entry->unrung;
+    enum unrung unrung;
+    uint32_t latch_channel;
+};
+
+static inline void drop_latch(struct board *board, struct entry *entry, struct sleepers *sleepers) {
+    sleepers->unrung = entry->unrung;
+    sleepers->latch_channel = latch_channel(board, entry);
     entry->unrung = RING_NONE;
-    memcpy(channels, entry->channels, sizeof channels);
+    memcpy(sleepers->channels, entry->channels, sizeof sleepers->channels);
     STEP("latch.finished");
     atomic_exchange(&entry->latch, 0);
     STEP("latch.released");
-    for (int i = 0; unrung == RING_ALL && i < KEY_CHANNELS - 1; i++)
-        channel_ring(board, channels[i]);
-    if (unrung)
-        channel_ring(board, channels[KEY_CHANNELS - 1]);
-    channel_ring(board, latch_channel(board, entry));
+}
+
+static inline void wake(struct board *board, const struct sleepers *sleepers) {
+    for (int i = 0; sleepers->unrung == RING_ALL && i < KEY_CHANNELS - 1; i++)
+        channel_ring(board, sleepers->channels[i]);
+    if (sleepers->unrung)
+        channel_ring(board, sleepers->channels[KEY_CHANNELS - 1]);
+    channel_ring(board, sleepers->latch_channel);
+}
+
+void unlatch(struct board *board, struct entry *entry) {
+    struct sleepers sleepers;
+    drop_latch(board, entry, &sleepers);
+    wake(board, &sleepers);
 }
 
 bool board_is_latched(struct board *board, uint32_t index) {
@@ -162,10 +178,17 @@ enum status board_freeze(struct board *board, struct txn *txn, struct obstacle *
     return latch_keys(board, txn, false, obstacle);
 }
 
+/* Whoever is woken for one key is likely to want the others, so their latches go first. */
 void board_thaw(struct board *board, struct txn *txn) {
-    for (uint32_t i = 0; i < txn->count; i++)
-        if (txn->ops[i]->ref.index != NO_ENTRY)
-            unlatch(board, &board->entries[txn->ops[i]->ref.index]);
+    struct sleepers sleepers[FEW_OPS];
+    for (uint32_t i = 0; i < txn->count;) {
+        uint32_t dropped = 0;
+        for (; i < txn->count && dropped < FEW_OPS; i++)
+            if (txn->ops[i]->ref.index != NO_ENTRY)
+                drop_latch(board, &board->entries[txn->ops[i]->ref.index], &sleepers[dropped++]);
+        for (uint32_t each = 0; each < dropped; each++)
+            wake(board, &sleepers[each]);
+    }
 }
 
 /* Yields to a holder who has merely lost its core: with many writers there is nearly always one. */

@@ -46,16 +46,19 @@ static inline uint64_t has_byte(uint64_t word, uint8_t byte) {
     return (others - ones) & ~others & ones << 7;
 }
 
-/* Passes over what both begin with, eight bytes at a time, while that is plain ASCII. */
+/* Passes over the ASCII that both begin with, as far as that can match only itself. */
 static inline void skip_common(struct text *pattern, struct text *key) {
     for (uint64_t word; pattern->end - pattern->at >= 8 && key->end - key->at >= 8;) {
         memcpy(&word, pattern->at, 8);
         if (memcmp(&word, key->at, 8) != 0 || word & UINT64_MAX / 255 << 7 ||
             has_byte(word, '*') | has_byte(word, '['))
-            return;
+            break;
         pattern->at += 8;
         key->at += 8;
     }
+    for (; pattern->at < pattern->end && key->at < key->end; pattern->at++, key->at++)
+        if (*pattern->at != *key->at || *key->at >= 0x80 || *key->at == '*' || *key->at == '[')
+            break;
 }
 
 /* A pattern also matches the key that is spelled as it is, so that "a[0]" can be watched. */

@@ -3,4 +3,5 @@
 include "record.pxi"
 include "queue.pxi"
 include "eviction.pxi"
+include "successes.pxi"
 include "fast_path.pxi"

@@ -4,7 +4,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint8_t, uint64_t
 
-from shoal.board._core cimport tx_delete, tx_expect, version_of
+from shoal.board._core cimport delete_at_version
 
 
 @cython.final
@@ -25,21 +25,14 @@ cdef class WriteMeter:
         self.look_at = self.written + more
 
 
-def unchanged_among(board, str prefix, list versions):
-    """Those of the (name, version) pairs whose keys still have that version, which is not 0."""
-    return {
-        name: version
-        for name, version in versions
-        if version and version_of(board, prefix + <str>name) == version
-    }
-
-
-def delete_unchanged(tx, str prefix, dict versions):
-    """Delete the keys, or conflict if one has changed. The transaction may read no more."""
-    for name, version in versions.items():
-        key = prefix + <str>name
-        tx_expect(tx, key, version)
-        tx_delete(tx, key)
+def delete_unchanged(tx, str prefix, list tasks):
+    """Of (name, version) pairs, delete the keys that still have that version, which is not 0.
+    Returns the names of those, and of the others."""
+    cdef list deleted = [], others = []
+    for name, version in tasks:
+        is_same = version and delete_at_version(tx, prefix + <str>name, version)
+        (deleted if is_same else others).append(name)
+    return deleted, others
 
 
 def fingerprints(list names):

@@ -112,6 +112,13 @@ cdef class ReadyQueue:
         return 0
 
     @cython.final
+    cdef TaskRecord first_of(self, kinds):
+        if self.single is not None:
+            return self.single if self.single.kind in kinds else None
+        heads = self.heads_of(kinds)
+        return heads[0] if heads else None
+
+    @cython.final
     cdef list heads_of(self, kinds):
         cdef list places = []
         if self.single is not None:

@@ -22,6 +22,9 @@ cdef enum:
 INLINE_BYTES = MOST_INLINE
 MOST_DEPENDENCIES = 10_000
 
+# A module's dict is quicker than its attributes, and still shows a new pid or a virtual clock.
+cdef dict identity = vars(_identity), clock = vars(time)
+
 
 def digest(result):
     return blake2b(result, digest_size=16).digest()
@@ -87,9 +90,7 @@ cdef class TaskRecord:
     cpdef list pack(self):
         """The stored fields, less those at the end that have been left at their defaults."""
         cdef PyObject **fields = fields_of(self)
-        cdef Py_ssize_t i, count = STORED_FIELDS
-        while count > 2 and fields[count - 1] == fields_of(DEFAULTS)[count - 1]:
-            count -= 1
+        cdef Py_ssize_t i, count = packed_length(self)
         values = PyList_New(count)
         for i in range(count):
             Py_INCREF(<object>fields[i])
@@ -140,14 +141,24 @@ cdef inline PyObject **fields_of(TaskRecord record) noexcept:
     return <PyObject **>(<char *><void *>record + FIELDS_AT)
 
 
+cdef inline Py_ssize_t packed_length(TaskRecord record) noexcept:
+    cdef PyObject **fields = fields_of(record)
+    cdef PyObject **defaults = fields_of(DEFAULTS)
+    cdef Py_ssize_t count = STORED_FIELDS
+    while count > 2 and fields[count - 1] == defaults[count - 1]:
+        count -= 1
+    return count
+
+
 cdef TaskRecord unpack(list values):
     """`TaskRecord(*values)`, without the cost of passing so many arguments."""
     cdef TaskRecord record = TaskRecord.__new__(TaskRecord)
     cdef PyObject **fields = fields_of(record)
+    cdef PyObject **defaults = fields_of(DEFAULTS)
     cdef PyObject *value
     cdef Py_ssize_t i, given = len(values)
     for i in range(FIELDS):
-        value = PyList_GET_ITEM(values, i) if i < given else fields_of(DEFAULTS)[i]
+        value = PyList_GET_ITEM(values, i) if i < given else defaults[i]
         if value != fields[i]:
             Py_XINCREF(value)
             Py_XDECREF(fields[i])
@@ -172,7 +183,7 @@ def new_record(keep, kind, payload=None, id=None, priority=0, reward=1.0, after=
     if type(attempts) is not int or not 1 <= attempts < LARGEST:
         raise InvalidTask(f"attempts must be a whole number, 1 or more, not {attempts!r}")
     cdef bytes encoded = encode_value([payload, dict(inputs) if inputs else None])
-    now = time.time()
+    now = clock["time"]()
     if id is not None and not (type(id) is str and 0 < len(id) < 64):  # the usual id needs no call
         id = text("id", id, LONGEST_ID)
     if not (type(kind) is str and 0 < len(kind) < 64):
@@ -196,7 +207,7 @@ def new_record(keep, kind, payload=None, id=None, priority=0, reward=1.0, after=
     if group is not None:
         record.group = text("group", group, LONGEST_ID)
     record.core, record.durable, record.attempts = bool(core), bool(durable), attempts
-    record.keep, record.submitted, record.submitter = keep, now, _identity.pid
+    record.keep, record.submitted, record.submitter = keep, now, identity["pid"]
     if len(encoded) <= MOST_INLINE:
         record.payload = encoded
     else:

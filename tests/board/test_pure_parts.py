@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import Change, Opaque
-from shoal.board import to_json
+from shoal.board import Encoded, encode, to_json
 from shoal.board._core import matches
 from shoal.board._thinning import ChangePacer
 
@@ -30,6 +30,12 @@ def test_a_pattern_that_begins_as_the_key_does_agrees_too(pieces, spelled):
     start = "".join(pieces)
     key = (start if spelled else start.replace("[ab]", "a").replace("*", "")) + "end"
     assert matches(start + "*d", key) == fnmatchcase(key, start + "*d")
+
+
+def test_a_value_that_is_already_encoded_is_written_as_that_value(board):
+    record = {"rule": "hot", "values": [1.5, None, "x" * 5000]}
+    board.set("k", ["first", Encoded(encode(record)), "last"])
+    assert board.get("k") == ["first", record, "last"]
 
 
 def test_many_stars_do_not_backtrack_for_ever():

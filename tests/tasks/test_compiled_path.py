@@ -77,7 +77,11 @@ class RandomUser:
             self.leases.pop(self.random.randrange(len(self.leases))).complete(self.value())
 
     def interfere(self, bus):
-        match self.random.randrange(6):
+        match self.random.randrange(8):
+            case 6 | 7 if self.leases:  # as a future does, whose process may then die
+                bus._store.results.await_(self.leases[-1].task.id, awaiter := str(self.now))
+                if self.random.random() < 0.3:
+                    bus._store.results.retire(awaiter)
             case 0 if self.ids:
                 return bus.cancel(self.random.choice(self.ids[-8:]))
             case 1 if self.ids:

@@ -4,7 +4,7 @@ from shoal.board._aio import AsyncBoard
 from shoal.board._base import Board, Lock, Transaction
 from shoal.board._classes import fields_of
 from shoal.board._convert import convert
-from shoal.board._core import decode, encode, matches
+from shoal.board._core import Encoded, decode, encode, matches
 from shoal.board._display import to_json
 from shoal.board._entries import Change, Entry
 from shoal.board._shared import Blackboard
@@ -20,6 +20,7 @@ __all__ = [
     "Blackboard",
     "Board",
     "Change",
+    "Encoded",
     "Entry",
     "Lock",
     "Opaque",

@@ -2,12 +2,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.board import Board, Transaction
+from shoal.board import Transaction
 from shoal.tasks._fleet_interface import Scheduler
 from shoal.tasks._lease import Lease
 from shoal.tasks._transitions import Transitions
 from shoal.tasks._view import TaskView
-from shoal.tasks.keys import Keys
 from shoal.tasks.store import Store
 from shoal.tasks.task import Task
 from shoal.tasks.worker_info import WorkerInfo
@@ -110,10 +109,9 @@ class WriteMeter:
     def count(self, tasks: float, more: float = ...) -> bool: ...
     def look_after(self, more: float) -> None: ...
 
-def unchanged_among(
-    board: Board, prefix: str, versions: list[tuple[str, int]]
-) -> dict[str, int]: ...
-def delete_unchanged(tx: Transaction, prefix: str, versions: dict[str, int]) -> None: ...
+def delete_unchanged(
+    tx: Transaction, prefix: str, tasks: list[tuple[str, int]]
+) -> tuple[list[str], list[str]]: ...
 def fingerprints(names: list[str]) -> bytes: ...
 
 class LeaseFields:
@@ -126,6 +124,18 @@ class LeaseFields:
     def __init__(
         self, transitions: Transitions, record: TaskRecord, task: Task, seconds: float, limit: float
     ) -> None: ...
+
+class SuccessSums:
+    kind: str
+    version: str | None
+    done: int
+    seconds: float
+    response: float
+
+class SuccessTotals:
+    def __init__(self, flush: Callable[[], None], period: float) -> None: ...
+    def add(self, record: TaskRecord) -> None: ...
+    def take(self) -> list[SuccessSums]: ...
 
 class FastSubmit:
     def __init__(self, store: Store) -> None: ...
@@ -144,11 +154,5 @@ class FastClaim:
     def take(self, worker: WorkerInfo, kinds: Sequence[str], seconds: float) -> Lease | None: ...
 
 class FastComplete:
-    def __init__(
-        self,
-        store: Store,
-        close: Callable[..., None],
-        observe: Callable[[TaskRecord, str], None],
-        is_held: Callable[[Transaction, Keys, str], bool],
-    ) -> None: ...
+    def __init__(self, store: Store, successes: SuccessTotals) -> None: ...
     def complete(self, record: TaskRecord, result: bytes) -> bool: ...

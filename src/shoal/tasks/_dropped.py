@@ -13,6 +13,8 @@ NAME_BYTES = 8
 PAGE_NAMES = 512
 FEWEST_PAGES, MOST_PAGES = 2, 256
 
+Latest = tuple[int, bytes | None]  # the count, and the hashes so far in its page
+
 
 class DroppedResults:
     def __init__(self, board: Board, keys: Keys, max_keys: int) -> None:
@@ -20,17 +22,24 @@ class DroppedResults:
         self._keys = keys
         self._pages = min(max(2 * max_keys // PAGE_NAMES, FEWEST_PAGES), MOST_PAGES)
 
-    def add(self, tx: Transaction, names: list[str], count_only: bool) -> int:
-        """Returns how many were ever dropped. To only count them takes no room."""
+    def latest(self, tx: Transaction, count_only: bool) -> Latest:
+        """What `add` needs to have read. To only count results takes no room."""
         count: int = tx.get(self._keys.dropped, 0)
+        if count_only:
+            return count, None
+        page, filled = divmod(count, PAGE_NAMES)
+        return count, tx.get(self._page_key(page), b"")[: filled * NAME_BYTES] if filled else b""
+
+    def add(self, tx: Transaction, latest: Latest, names: list[str]) -> int:
+        """Returns how many were ever dropped."""
+        count, hashes = latest
         total = count + len(names)
         tx.set(self._keys.dropped, total)
-        while names and not count_only:
+        while names and hashes is not None:
             page, filled = divmod(count, PAGE_NAMES)
-            key, room = self._page_key(page), PAGE_NAMES - filled
-            earlier = tx.get(key, b"")[: filled * NAME_BYTES] if filled else b""
-            tx.set(key, earlier + fingerprints(names[:room]))
-            names, count = names[room:], count + room
+            room = PAGE_NAMES - filled
+            tx.set(self._page_key(page), hashes + fingerprints(names[:room]))
+            names, count, hashes = names[room:], count + room, b""
         return total
 
     def error_for(self, task_id: str) -> UnknownTask:

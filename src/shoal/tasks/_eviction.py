@@ -17,7 +17,7 @@ from shoal.board import Board, Transaction
 from shoal.board.spare import free_spare
 from shoal.errors import BoardFull
 from shoal.tasks._alerts import alert_hourly
-from shoal.tasks._core import WriteMeter, delete_unchanged, unchanged_among
+from shoal.tasks._core import WriteMeter, delete_unchanged
 from shoal.tasks._dropped import DroppedResults
 from shoal.tasks._retention import finished, held_names, is_held
 from shoal.tasks.keys import Keys, slug
@@ -205,15 +205,12 @@ class Evictor:
 
     def _evict(self, tasks: list[tuple[str, int]]) -> None:
         """Delete tasks, given as in `completed_here`, and record those that were unread."""
-        done_ = self._keys.done_
 
         def evict(count_only: bool, tx: Transaction) -> int:
-            unchanged = unchanged_among(self._board, done_, tasks)  # which need not be decoded
-            others = [name for name, _ in tasks if name not in unchanged]
-            unread = [*unchanged, *self._delete(others, tx)]
-            total = self.dropped.add(tx, unread, count_only) if unread else 0
-            delete_unchanged(tx, done_, unchanged)
-            return total
+            latest = self.dropped.latest(tx, count_only)
+            unread, others = delete_unchanged(tx, self._keys.done_, tasks)
+            unread += self._delete(others, tx)
+            return self.dropped.add(tx, latest, unread) if unread else 0
 
         try:
             total = self.reserve.spend(partial(self._board.transact, partial(evict, False)))

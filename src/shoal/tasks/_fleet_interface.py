@@ -27,6 +27,7 @@ class Scheduler(Protocol):
     # From this time on no rule bears on a claim, so `route`, `pick` and `reserve` may be skipped
     # for a worker that is within its quota. Infinite while there is a rule.
     unrestricted_from: float
+    counts_running: bool  # If not, `started` may then be skipped too.
 
     def reset(self) -> Sequence[str]:
         """The view is being read afresh. Returns the patterns of other keys for it to follow."""

@@ -24,7 +24,7 @@ from zlib import crc32
 from shoal.board import Transaction, decode, encode
 from shoal.errors import BoardFull
 from shoal.tasks import _identity
-from shoal.tasks._core import INLINE_BYTES, FastComplete, digest
+from shoal.tasks._core import INLINE_BYTES, FastComplete, SuccessTotals, digest
 from shoal.tasks._cycles import CycleFinder
 from shoal.tasks._eviction import ResultsHeld
 from shoal.tasks._failure import Failure
@@ -53,15 +53,16 @@ def backoff(task_id: str, attempt: int) -> float:
 
 
 class Transitions:
-    """`observe(record, outcome)` is told of each attempt that ends through this object."""
+    """`observe(record, outcome)` is told of each attempt that ends through this object, except
+    those that the compiled step adds to `successes` itself."""
 
-    def __init__(self, store: Store, observe: Callable[[TaskRecord, str], None]) -> None:
+    def __init__(
+        self, store: Store, observe: Callable[[TaskRecord, str], None], successes: SuccessTotals
+    ) -> None:
         self._store = store
         self._keys = store.keys
         self._observe = observe
-        self._fast = None
-        if store.is_compiled:
-            self._fast = FastComplete(store, self._close, observe, is_held)
+        self._fast = FastComplete(store, successes) if store.is_compiled else None
 
     def start(
         self, record: TaskRecord, worker: WorkerInfo, seconds: float, now: float, reserve: Reserve

@@ -35,6 +35,7 @@ class TaskView:
     `ready`, unless it waits for a timer or its turn in a group. Not for two threads at once.
 
     FastClaim, in cext/tasks, does the work of `_add` and `_drop` for tasks that are simply ready.
+    It keeps references to the dicts and to `_timers`, so those are changed only in place.
     """
 
     def __init__(self, store: Store, transitions: Transitions, scheduler: Scheduler) -> None:
@@ -262,7 +263,7 @@ class TaskView:
 
     def _set_timer(self, when: float, key: str, record: TaskRecord) -> None:
         if len(self._timers) > 4 * len(self.records) + 1024:
-            self._timers = sorted(timer for timer in self._timers if self._timer_record(timer))
+            self._timers[:] = sorted(timer for timer in self._timers if self._timer_record(timer))
         heapq.heappush(self._timers, (when, key, record.revision))
 
     def _timer_record(self, timer: tuple[float, str, int]) -> TaskRecord | None:

@@ -76,7 +76,7 @@ class TaskBus(TaskQueries, FleetControls):
         self._callers = CallerHeartbeat(self._registry)
         self._scheduler = FleetScheduler(store.keys, self._registry, Fifo())
         self._submitter = TaskSubmitter(store, self.max_tasks)
-        self._transitions = Transitions(store, self._stats.observe)
+        self._transitions = Transitions(store, self._stats.observe, self._stats.successes)
         self._claimer = Claimer(store, self._transitions, self._scheduler)
         self._stuck = StuckDetector(store.keys, self._claimer, self._scheduler, self._registry)
         self._futures = FutureCollector(self)

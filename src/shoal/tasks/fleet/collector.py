@@ -7,6 +7,7 @@ from typing import Any
 
 from shoal.board import Transaction
 from shoal.errors import BoardFull
+from shoal.tasks._core import SuccessTotals
 from shoal.tasks.fleet._benching import RefusalHistory
 from shoal.tasks.fleet._canary import Arm, Canary
 from shoal.tasks.fleet._eligibility import FleetRules
@@ -29,7 +30,7 @@ class StatsCollector:
         self._keys = store.keys
         self._registry = registry
         self._observed: deque[tuple[Any, ...]] = deque()
-        self._flush_at = 0.0
+        self.successes = SuccessTotals(self.flush, FLUSH_SECONDS)
         self._lock = threading.Lock()
         self.is_relayed = False  # Its worker passes successes on to the dispatcher.
 
@@ -44,12 +45,14 @@ class StatsCollector:
 
     def observe(self, record: TaskRecord, outcome: str) -> None:
         """Count an attempt. Counts reach the board a few times a second, and failures at once."""
-        if not record.only and outcome != "postponed" and outcome != "dropped":
+        if outcome == "done" and not self.is_relayed:
+            self.successes.add(record)
+        elif not record.only and outcome != "postponed" and outcome != "dropped":
             r = record
             self._observed.append((outcome, r.kind, r.version, r.ready_at, r.started, r.ended))
             if outcome == "refused":
                 self._registry.update_refusals(name_of(record.worker or ""), RefusalHistory.refused)
-            if outcome != "done" or (time.monotonic() >= self._flush_at and not self.is_relayed):
+            if outcome != "done":
                 self.flush()
 
     def relay(self) -> list[tuple[Any, ...]]:
@@ -58,7 +61,6 @@ class StatsCollector:
         return self._take()
 
     def flush(self) -> None:
-        self._flush_at = time.monotonic() + FLUSH_SECONDS
         self.merge(self._take())
 
     def _take(self) -> list[tuple[Any, ...]]:
@@ -66,7 +68,11 @@ class StatsCollector:
             return [self._observed.popleft() for _ in range(len(self._observed))]
 
     def merge(self, observed: list[tuple[Any, ...]]) -> None:
+        """Count those attempts, and this process's own successes."""
         batches: TotalsByVersion = defaultdict(AttemptTotals)
+        for sums in self.successes.take():
+            totals = batches[sums.kind, sums.version]
+            totals.done, totals.seconds, totals.response = sums.done, sums.seconds, sums.response
         for outcome, kind, version, ready_at, started, ended in observed:
             totals = batches[kind, version]
             if outcome == "refused":

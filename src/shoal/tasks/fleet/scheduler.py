@@ -37,7 +37,7 @@ class FleetScheduler:
         self.unrestricted_from = 0.0
         self._keys = keys
         self._registry = registry
-        self._counts_running = counts_running
+        self.counts_running = counts_running
         self._workers: dict[str, WorkerInfo | dict[str, Any]] = {}  # unpacked when first wanted
         self._rate_limited: dict[str, float] = {}  # until when, by kind
         self._left_to_peer: tuple[TaskRecord | None, float] = None, 0.0  # and since when
@@ -100,7 +100,7 @@ class FleetScheduler:
         if self.rules.refusals and self.rules.refusals_of(worker.name).streak:
             update = self._registry.update_refusals
             lease._on_ran = partial(update, worker.name, RefusalHistory.worked)
-        if self._counts_running:
+        if self.counts_running:
             worker.begin(lease._record, self._peers(worker) if self.dispatch.consults_peers else ())
 
     def retry_in(self, ready: int, now: float) -> float:
