@@ -294,12 +294,14 @@ def test_a_task_whose_payload_or_input_has_been_deleted_fails_and_says_so(bus):
 
 def test_a_failure_keeps_its_type_and_traceback_down_a_chain(open_either):
     def look_up(task):
+        worker.stop()
         return {}["missing"]
 
     bus = TaskBus(open_either())
     first = bus.submit("k", attempts=1)
     second = bus.submit("k", after=[first])
-    Worker(bus, {"k": look_up}, on_demand=True, idle=0.05).run()
+    worker = Worker(bus, {"k": look_up})
+    worker.run()
     for task_id in first, second:
         with pytest.raises(TaskFailed) as failure:
             bus.result(task_id, timeout=20)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from itertools import count, repeat
-from operator import concat
+from operator import add
 
 pid: int
 task_ids: Iterator[str]
@@ -12,7 +12,7 @@ task_ids: Iterator[str]
 def _renew() -> None:
     global pid, task_ids
     pid = os.getpid()
-    task_ids = map(concat, repeat(f"{os.urandom(7).hex()}-"), map(repr, count(1)))
+    task_ids = map(add, repeat(f"{os.urandom(7).hex()}-"), map(repr, count(1)))
 
 
 _renew()
