@@ -27,14 +27,17 @@ def check(config_path: Path | None, show_schema: bool, as_json: bool) -> None:
     if config_path is None:
         raise click.UsageError("Missing argument 'CONFIG'.")
 
+    from shoal.board.segment import stand_ins
     from shoald import preflight
     from shoald.backtest.check_report import review
     from shoald.pipeline import Pipeline
 
-    config = load_to_evaluate(config_path)
+    with stand_ins():  # An app's file is run.
+        config = load_to_evaluate(config_path)
     pipeline = Pipeline.compile(config)
     processes = list(pipeline.processes)
-    with redirect_stdout(sys.stderr):  # the config's modules are imported, and may print
+    # The config's modules are imported, and may print.
+    with redirect_stdout(sys.stderr), preflight.trial_imports(config.name):
         found = review(pipeline)
         warnings = [f"warning: {lack}" for lack in preflight.warnings(pipeline)]
     if config_path.is_file():  # a pipe cannot be read twice

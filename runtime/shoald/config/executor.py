@@ -94,6 +94,12 @@ class WorkerConfig(Part, frozen=True, kw_only=True):
 
     handlers: Annotated[dict[str, str], Meta(min_length=1)]
     """A `"module:function"` for each kind of task."""
+    initializer: str | None = None
+    """A `"module:function"` that each of its processes calls first, as to load a model.
+
+    It takes no argument, and may be async. The process is ready, and takes tasks, once it returns.
+    If it raises, the worker cannot start: that raises an alert, and it is tried again.
+    """
     concurrency: Annotated[int, Meta(ge=1, le=10_000)] = 2
     """How many tasks it runs at once."""
     version: Text = "1"
@@ -122,7 +128,7 @@ class WorkerConfig(Part, frozen=True, kw_only=True):
     def needs(self, directory: Path) -> Needs:
         has_gpu = bool(self.resources.gpu)
         return Needs(
-            calls=[*filter(None, [*self.handlers.values(), self.accepts])],
+            calls=[*filter(None, [*self.handlers.values(), self.accepts, self.initializer])],
             devices=["char-drm", "char-kfd", "char-nvidia*"] * has_gpu,
             groups=["video", "render"] * has_gpu,
             sees_processes=True,
@@ -173,7 +179,8 @@ def _check_worker(name: str, worker: WorkerConfig) -> None:
     if name == ACTIONS_POOL:
         raise ConfigError(place, "the processes that run actions have that name: choose another")
     calls = {f"handlers.{kind}": call for kind, call in worker.handlers.items()}
-    for where, call in (calls | {"accepts": worker.accepts}).items():
+    hooks = {"accepts": worker.accepts, "initializer": worker.initializer}
+    for where, call in (calls | hooks).items():
         if call is not None:
             check_call(f"{place}.{where}", call)
     if worker.lease < 1:

@@ -1,9 +1,10 @@
 """Workers whose leases the executor renews, and whose handlers it can kill.
 
 The worker claims for itself, so that nothing stands between a task and its handler. While a
-handler runs, a slot key names its task, and the executor's WorkerMonitor renews that lease.
+handler runs, a slot key names its task, or each task of its batch, and the executor's
+WorkerMonitor renews their leases.
 
-When the lease is gone and the slot still names the task, the monitor clears the slot, if its
+When every lease is gone and the slot still names the tasks, the monitor clears the slot, if its
 version is unchanged, and only then kills. The worker clears it in the same way when the handler
 returns, so exactly one of them succeeds: a handler that has returned is never killed, and neither
 is the next one. Slot keys are on this machine's board, wherever the bus is, and outlast their
@@ -13,7 +14,7 @@ worker, to tell what it was running when it died.
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from typing import Any
 from shoal.board import Board
 from shoal.tasks.bus import TaskBus
 from shoal.tasks.fleet.monitor import BusMonitor
+from shoal.tasks.function import BoundFunction
 from shoal.tasks.keys import Keys, slug
 from shoal.tasks.running import RunningTask
 from shoal.tasks.task import Handler
@@ -30,6 +32,7 @@ from shoal.tasks.worker import Worker
 from shoal.tasks.worker_info import SUSPECT_AFTER_BEATS
 
 HEAD_START_SECONDS = 0.004
+SAME_TIME_SECONDS = 0.1  # a handler starts a little after the claim from which its timeout counts
 CANCEL_GRACE_SECONDS = 5.0  # for a cancelled coroutine to end, before its process is killed
 
 
@@ -63,10 +66,12 @@ class MonitoredWorker(Worker):
             self._on_wake = partial(self._yield_to, _slot_keys(keys, yields_to, 1)[0])
         self._free_slots = _slot_keys(keys, self.id, self._info.concurrency)
         self._all_async = len(self._async_kinds) == len(handlers)
+        self._functions = {k for k, each in handlers.items() if isinstance(each, BoundFunction)}
 
     def run(self) -> None:
         if self._all_async:
             return super().run()
+        self._initialize()
         with self._in_service():
             self._work()
 
@@ -82,13 +87,23 @@ class MonitoredWorker(Worker):
         time.sleep(max(0.0, HEAD_START_SECONDS - busy_for))
 
     def _handler_starts(self, running: RunningTask) -> None:
-        record, key, limit = running.record, self._free_slots.pop(), running.limit
-        handler = [record.id, record.revision, record.kind, running.started, limit, self._all_async]
+        key, handler = self._free_slots.pop(), self._describe(running)
+        if self._functions and self._own_kind(running.record.kind) in self._functions:
+            # Callers give up all the time, and a new process might have to load a model again.
+            handler += (
+                self._lease,
+                [[*self._describe(each), self._lease] for each in running.others],
+            )
         try:
             running.slot = key, self._slot_board.set(key, handler)
         except BaseException:
             self._free_slots.append(key)
             raise
+
+    def _describe(self, running: RunningTask) -> list[Any]:
+        """The first fields of a RunningHandler."""
+        t, limit = running.record, running.lease._limit
+        return [t.id, t.revision, t.kind, running.started, limit, self._all_async, t.timeout]
 
     def _handler_returned(self, running: RunningTask) -> None:
         if running.slot:
@@ -112,14 +127,26 @@ class RunningHandler:
     started: float
     limit: float  # of its timeout or deadline
     cancellable: bool
+    timeout: float | None = None
+    grace: float = 0.0  # how long it may run on after a cancel or its deadline
+    others: Sequence[list[Any]] = ()  # the same fields, for the rest of its batch
     renewed: float = -math.inf
     lost_at: float = math.inf
 
     @property
     def reason(self) -> str:
-        if self.limit <= self.lost_at:
-            return f"timed out after {round(self.limit - self.started, 1):g} s"
-        return "was cancelled, or lost its lease"
+        if self.lost_at < self.limit:
+            return "was cancelled, or lost its lease"
+        if self.timeout and self.limit > self.started + self.timeout - SAME_TIME_SECONDS:
+            return f"timed out after {self.timeout:g} s"
+        return "passed its deadline"
+
+    @property
+    def kill_at(self) -> float:
+        unwanted_at = min(self.lost_at, self.limit)
+        if self.cancellable:
+            return unwanted_at + CANCEL_GRACE_SECONDS
+        return min(unwanted_at + self.grace, self.started + (self.timeout or math.inf))
 
 
 class WorkerMonitor:
@@ -141,7 +168,8 @@ class WorkerMonitor:
         self._keys = _slot_keys(bus_monitor.keys, worker_id, slots)
         self._lease = lease
         self._renew = renew
-        self._handlers: dict[tuple[str, int], RunningHandler] = {}  # by slot key and version
+        self._slots: dict[tuple[str, int], list[RunningHandler]] = {}  # by key and version
+        self._handlers: list[RunningHandler] = []  # those of all slots
         # Renewing a lease makes it this process's, so that it no longer dies with the worker.
         self._leases: set[tuple[str, int]] = set()
         self._checked_at, self._silent_checks = time.monotonic(), 0
@@ -156,7 +184,7 @@ class WorkerMonitor:
     @property
     def kinds(self) -> set[str]:
         """Of the tasks that were running at the last `poll`."""
-        return {handler.kind for handler in self._handlers.values()}
+        return {handler.kind for handler in self._handlers}
 
     def poll(self) -> RunningHandler | None:
         """Renew what is due. Returns a handler that runs on without its lease, if there is one;
@@ -189,13 +217,13 @@ class WorkerMonitor:
         self._registry.withdraw(self._id)
 
     def _read_slots(self) -> None:
-        self._handlers = {
-            (key, entry.version): self._handlers.get((key, entry.version))
-            or RunningHandler(*entry.value)
+        self._slots = {
+            (key, entry.version): self._slots.get((key, entry.version)) or _batch_in(entry.value)
             for key, entry in self._board.read_many(self._keys).items()
             if entry.value
         }
-        self._leases |= {(handler.task_id, handler.token) for handler in self._handlers.values()}
+        self._handlers = [handler for batch in self._slots.values() for handler in batch]
+        self._leases |= {(handler.task_id, handler.token) for handler in self._handlers}
 
     def _release_tasks(self, cause: str) -> None:
         self._read_slots()
@@ -207,7 +235,7 @@ class WorkerMonitor:
     def _keep_leases(self) -> None:
         transitions, leases = self._transitions, list(self._leases)
         self._leases = set(compress(leases, transitions.held(leases)))
-        for handler in self._handlers.values():
+        for handler in self._handlers:
             now = time.monotonic()
             if (handler.task_id, handler.token) not in self._leases:
                 handler.lost_at = min(handler.lost_at, now)
@@ -219,9 +247,13 @@ class WorkerMonitor:
 
     def _take_overdue(self) -> RunningHandler | None:
         now = time.monotonic()
-        for (key, version), handler in self._handlers.items():
-            grace = CANCEL_GRACE_SECONDS if handler.cancellable else 0.0
-            overdue = now >= min(handler.lost_at, handler.limit) + grace
-            if overdue and self._board.set_if_version(key, None, version):
-                return handler
+        for (key, version), batch in self._slots.items():
+            last = max(batch, key=lambda handler: handler.kill_at)
+            if now >= last.kill_at and self._board.set_if_version(key, None, version):
+                return last
         return None
+
+
+def _batch_in(slot: list[Any]) -> list[RunningHandler]:
+    first = RunningHandler(*slot)
+    return [first, *(RunningHandler(*fields) for fields in first.others)]

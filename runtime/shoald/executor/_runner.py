@@ -20,7 +20,7 @@ from shoald.executor._gate import perform_if_approved
 from shoald.executor._lease_monitor import MonitoredWorker
 from shoald.pipeline.settings import Delivery
 from shoald.process.context import Context
-from shoald.process.user_code import resolve
+from shoald.process.user_code import resolve, resolve_handler
 
 _SAME_FIELDS = "version", "weight", "lease", "renew", "beat", "on_demand", "idle"
 
@@ -60,6 +60,7 @@ def work(
         concurrency=spec.concurrency if all(map(is_async, handlers.values())) else 1,
         dispatch=_UrgentOnly() if only_urgent else provider.dispatch(bus, spec),
         accepts=resolve(spec.accepts, context.directory) if spec.accepts else None,
+        initializer=resolve(spec.initializer, context.directory) if spec.initializer else None,
         quota=spec.quota.limits if isinstance(spec.quota, QuotaConfig) else spec.quota,
         resources=resources(spec),
         **{field: getattr(spec, field) for field in _SAME_FIELDS},
@@ -79,7 +80,10 @@ def _handlers(provider: BusProvider, name: str, spec: WorkerConfig) -> dict[str,
     if name == ACTIONS_POOL:
         deliveries, marks = provider.settings.deliveries, TaskMarks()
         return {kind: _action_handler(context, deliveries[kind], marks) for kind in spec.handlers}
-    return {kind: resolve(call, context.directory) for kind, call in spec.handlers.items()}
+    return {
+        kind: resolve_handler(call, context.directory, context.board.name, provider.settings.in_hive)
+        for kind, call in spec.handlers.items()
+    }
 
 
 def _action_handler(context: Context, delivery: Delivery, marks: TaskMarks) -> Handler:

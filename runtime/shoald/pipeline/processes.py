@@ -81,7 +81,9 @@ def _own(
         return ProcessSpec(name, stage, f"shoald.{module}", settings, replace(LIMITS, drain=drain))
 
     executor, hive = config.executor, config.hive
-    tasks = ExecutorSettings(executor, config.worker, config.canary)
+    tasks = ExecutorSettings(
+        executor, config.worker, config.canary, in_hive=bool(hive and config.worker)
+    )
     swarm = config.swarm or (SwarmConfig() if places_tasks(config) else None)
     for name, capture in captures.items():
         yield process(f"capture.{name}", Stage.SENSE, "capture", capture)
@@ -99,7 +101,7 @@ def _own(
     if hive:
         yield process("hive", Stage.RECORD, "hive", NodeSettings(hive, tasks, config.observer))
     if hive and config.worker:
-        serving = ExecutorSettings(executor, config.worker, hive=hive)
+        serving = ExecutorSettings(executor, config.worker, hive=hive, in_hive=True)
         yield process("executor.hive", Stage.ACT, "executor.hive", serving)
     if config.rule or config.action or config.worker or swarm or config.observer.listen:
         shown_hive = hive if config.observer.listen else None

@@ -143,6 +143,7 @@ class ExecutorSettings:
     deliveries: Mapping[str, Delivery] = field(default_factory=dict)
     after_alerts: frozenset[str] = frozenset()  # the rules that an alert can set off
     hive: HiveConfig | None = None  # if there is one, the workers serve its bus
+    in_hive: bool = False  # these workers also run on a hive's bus, here or in another process
 
     @property
     def bus_options(self) -> dict[str, Any]:

@@ -33,6 +33,19 @@ def resolve(call: str, directory: Path) -> Callable[..., Any]:
     return function
 
 
+def resolve_handler(call: str, directory: Path, board: str, in_hive: bool) -> Callable[..., Any]:
+    """`resolve`, refusing a `@bus.task` function whose tasks the daemon would never see."""
+    from shoal.board import Blackboard
+    from shoal.tasks.function import BoundFunction
+
+    function = resolve(call, directory)
+    if isinstance(function, BoundFunction) and (why := function.other_bus_than(board, "tasks")):
+        may_be_the_hives = in_hive and not isinstance(function.bus.board, Blackboard)
+        if not may_be_the_hives:
+            raise ShoalError(f'"{call}" {why}')
+    return function
+
+
 def search_path() -> str:
     """PATH, on which `python` and `shoal` are Shoal's own even if its venv was not activated."""
     own, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)

@@ -171,6 +171,20 @@ def _apply_settings(path: Path, wanted: BoardConfig) -> None:
         raise ShoalError(f"cannot apply [board] to {path}: {error.strerror}") from None
 
 
+def _warn_if_larger(board: Blackboard, wanted: BoardConfig) -> None:
+    """A smaller one has been refused already. A size is rounded up as the board is made."""
+    size, max_keys = Blackboard.path(board.name).stat().st_size, board.stats(keys=False)["max_keys"]
+    is_larger = wanted.size is not None and size >= wanted.size + (1 << 20)
+    if is_larger or wanted.max_keys not in (None, max_keys):
+        log.warning(
+            "the board already exists with %s MiB and %s keys, which is more than [board] says. "
+            "To change that, stop its users and run: shoal rm --whole-board --board %s",
+            f"{size >> 20:,}",
+            f"{max_keys:,}",
+            board.name,
+        )
+
+
 def _prepare(board: Blackboard, config: Config, scratch: bool) -> None:
     if not board.created:
         _apply_settings(Blackboard.path(board.name), config.board)
@@ -182,5 +196,7 @@ def _prepare(board: Blackboard, config: Config, scratch: bool) -> None:
     board.set(keys.PATHS, paths | {"scratch": scratch})
     how = "created a new board" if board.created else "resumed the board"
     log.info('%s "%s"; state is in %s', how, board.name, config.state_dir)
+    if not board.created:
+        _warn_if_larger(board, config.board)
     if restored:
         log.info("restored %d persistent %s", restored, "key" if restored == 1 else "keys")

@@ -3,8 +3,9 @@
 import os
 import re
 import shutil
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,7 @@ SIZE_RANGE = range(1 << 20, (255 << 30) + 1)
 KEYS_RANGE = range(1, 1 << 24)
 
 _attachments: WeakValueDictionary[tuple[int, int], Attachment] = WeakValueDictionary()
+_stand_ins: dict[str, int] | None = None  # within `stand_ins`, the file of each by its name
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,31 @@ def _create(name: str, request: Request) -> bool:
     return True
 
 
+@contextmanager
+def stand_ins() -> Iterator[None]:
+    """Meanwhile, opening a board that does not exist gives one that no other process can find.
+
+    It is for importing a program only to check it, which must leave no board behind.
+    """
+    global _stand_ins
+    before, files = _stand_ins, dict[str, int]()
+    _stand_ins = files if before is None else before
+    try:
+        yield
+    finally:
+        _stand_ins = before
+        for fd in files.values():
+            os.close(fd)
+
+
+def _open_stand_in(name: str, request: Request, files: dict[str, int]) -> int:
+    if name not in files:
+        with open(os.open(_error_text.DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600), "rb") as file:
+            _fill(name, file.fileno(), replace(request, preallocate=False))
+            files[name] = os.dup(file.fileno())
+    return os.open(f"/proc/self/fd/{files[name]}", os.O_RDWR)
+
+
 def _attach(name: str, fd: int) -> Attachment:
     file = os.fstat(fd)
     if known := _attachments.get((file.st_dev, file.st_ino)):
@@ -129,6 +156,9 @@ def attach(name: str, request: Request, create: bool) -> tuple[Attachment, bool]
     """The attachment, and whether this call created the board."""
     created = False
     while (fd := _open(name)) is None:
+        if _stand_ins is not None:
+            fd = _open_stand_in(name, request, _stand_ins)
+            break
         if not create:
             raise BoardNotFound(f'there is no board named "{name}"')
         created = _create(name, request)
@@ -144,7 +174,7 @@ def attach(name: str, request: Request, create: bool) -> tuple[Attachment, bool]
 
 
 def is_removed(attachment: Attachment) -> bool:
-    return os.fstat(attachment.fd).st_nlink == 0
+    return _stand_ins is None and os.fstat(attachment.fd).st_nlink == 0
 
 
 def leave_removed_boards() -> None:

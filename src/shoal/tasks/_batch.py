@@ -36,14 +36,20 @@ class BatchCollector:
     ) -> Waits[list[RunningTask]]:
         """The rest of a batch, which shares its first task's slot. Other slots wait meanwhile.
 
-        It leaves the worker's info with only the batch's kind.
+        A task that has used an attempt runs alone: it may be the one that killed or hung its batch.
+        This leaves the worker's info with only the batch's kind.
         """
+        if first.task.attempt > 1:
+            return []
         deadline = time.monotonic() + function.wait
         others: list[RunningTask] = []
         try:
             while len(others) + 1 < function.batch:
                 left = max(0.0, deadline - time.monotonic())
                 if not (lease := (yield from self._claim(first.task.kind, left))):
+                    break
+                if lease.task.attempt > 1:
+                    lease._put_back()
                     break
                 now = time.monotonic()
                 others.append(RunningTask(lease, lease._record, now, now))

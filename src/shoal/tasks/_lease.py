@@ -60,5 +60,9 @@ class Lease(LeaseFields):
         """Put the task back for later, using no attempt."""
         self._release("postponed", None, duration("seconds", seconds, number))
 
+    def _put_back(self) -> None:
+        """`postpone`, to the place in the queue that it had."""
+        self._release("postponed", None, min(0.0, self._record.ready_at - time.time()))
+
     def _release(self, outcome: str, error: Failure | None, pause: float | None) -> None:
         self._transitions.release(self._record.id, self._record.revision, outcome, error, pause)

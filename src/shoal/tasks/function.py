@@ -89,6 +89,18 @@ class BoundFunction:
         changed._options = self._options | self._checked(options)
         return changed
 
+    def other_bus_than(self, board: str, bus: str) -> str | None:
+        """Why a worker of that bus would never get this function's tasks, if that is so."""
+        from shoal.tasks.bus import TaskBus
+
+        own = self.bus  # An app's function finds its bus only once the daemon runs.
+        if not isinstance(own, TaskBus) or (own.board.name, own.name) == (board, bus):
+            return None
+        return (
+            f'submits to the bus "{own.name}" on board "{own.board.name}", but its worker takes '
+            f'tasks from "{bus}" on "{board}": decorate it with that bus'
+        )
+
     def _checked(self, options: TaskOptions) -> dict[str, Any]:
         checked: dict[str, Any] = dict(options)
         if after := options.get("after"):

@@ -80,11 +80,12 @@ class RunningTask:
 def keep_leases(
     transitions: Transitions, running_tasks: Sequence[RunningTask], renew: float
 ) -> None:
-    """Renew the leases that are due, and cancel the coroutines whose leases are gone."""
+    """Renew the leases that are due, and cancel the coroutines that have no lease left."""
     held = transitions.held([(each.record.id, each.record.revision) for each in running_tasks])
-    for running, holds in zip(running_tasks, held, strict=True):
-        now = time.monotonic()
-        if not holds and (cancel := running.cancel):
+    lost = {running for running, holds in zip(running_tasks, held, strict=True) if not holds}
+    for running in running_tasks:
+        now, holds = time.monotonic(), running not in lost
+        if not holds and lost.issuperset(running.others) and (cancel := running.cancel):
             running.cancel = None
             cancel()
         elif holds and not running.slot and now - running.renewed >= renew:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -48,7 +48,8 @@ class Worker:
     `handlers` may also be a list of `@bus.task` functions, each of which is given its arguments.
     Plain handlers run on threads, and async ones on an event loop. `accepts(task)` may refuse a
     task. `quota` is "learned", or `{"cpu": seconds a day, "memory": bytes}`. An `on_demand` worker
-    stops by itself after `idle` seconds without work.
+    stops by itself after `idle` seconds without work. `initializer()`, plain or async, is called
+    before the worker shows itself or takes a task: it is the place to load a model.
     """
 
     def __init__(
@@ -69,9 +70,11 @@ class Worker:
         quota: str | Mapping[str, float | str] | None = None,
         on_demand: bool = False,
         idle: float | str = 30.0,
+        initializer: Callable[[], object] | None = None,
     ) -> None:
         self._bus = bus
-        handlers = worker_options.handlers(handlers)
+        self._initializer = initializer
+        handlers = worker_options.handlers(handlers, bus)
         self._handlers: dict[str, Any] = {
             kind: each.handle if isinstance(each, TaskFunction) else each
             for kind, each in handlers.items()
@@ -122,6 +125,7 @@ class Worker:
             import asyncio
 
             return asyncio.run(self.serve())
+        self._initialize()
         with self._in_service():
             slots = [
                 threading.Thread(target=self._work, name=f"{self.id} slot", daemon=True)
@@ -141,6 +145,8 @@ class Worker:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
+        if self._initializer and isinstance(started := self._initializer(), CoroutineType):
+            await started
         slots = asyncio.Semaphore(self._info.concurrency)
         coroutines: dict[asyncio.Task[None], RunningTask] = {}
         threads = ThreadPoolExecutor(self._info.concurrency, f"{self.id} slot")
@@ -172,6 +178,12 @@ class Worker:
         self._stopping.set()
         with suppress(*TRANSIENT_ERRORS):
             self._claimer.wake_all()
+
+    def _initialize(self) -> None:
+        if self._initializer and isinstance(started := self._initializer(), CoroutineType):
+            import asyncio
+
+            asyncio.run(started)
 
     @contextmanager
     def _in_service(self) -> Iterator[None]:
@@ -242,12 +254,10 @@ class Worker:
             self._info.kinds = self._scheduler.rules.renamed(self._kinds)
         self._running.update(others)
         try:
-            running = self._begin(lease)
+            return self._begin(lease, others)
         except BaseException:
             self._running.difference_update(others)
             raise
-        running.others = others
-        return running
 
     def _wait_for_task(self) -> RunningTask | None:
         with self._waiting:
@@ -262,10 +272,10 @@ class Worker:
             except TRANSIENT_ERRORS as error:
                 await asyncio.sleep(self._pause_after("claim a task", error))
 
-    def _begin(self, lease: Lease) -> RunningTask:
+    def _begin(self, lease: Lease, others: Sequence[RunningTask] = ()) -> RunningTask:
         """If this raises, nobody renews the lease."""
         now = time.monotonic()
-        running = RunningTask(lease, lease._record, now, now)
+        running = RunningTask(lease, lease._record, now, now, None, None, others)
         try:
             self._handler_starts(running)
         except TRANSIENT_ERRORS:
@@ -302,8 +312,7 @@ class Worker:
             return
         work = asyncio.current_task()
         assert work is not None
-        if not running.others:  # the rest of a batch must not end with its first task
-            running.cancel = lambda: loop.call_soon_threadsafe(work.cancel)
+        running.cancel = lambda: loop.call_soon_threadsafe(work.cancel)
         running_task.set(task)
         cpu, result = time.process_time(), None
         error: BaseException | None = None

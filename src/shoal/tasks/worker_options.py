@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 
 from shoal.tasks._validation import LONGEST_KIND, amounts, duration, positive, text
+from shoal.tasks.bus import TaskBus
 from shoal.tasks.dispatch import Dispatch
 from shoal.tasks.fleet.quota import Quota
 from shoal.tasks.fleet.scoring import POLICIES
@@ -17,7 +18,7 @@ RENEWALS_A_LEASE = 3
 Handlers = Mapping[str, Handler | BoundFunction] | Iterable[BoundFunction]
 
 
-def handlers(given: Handlers) -> dict[str, Handler | BoundFunction]:
+def handlers(given: Handlers, bus: TaskBus) -> dict[str, Handler | BoundFunction]:
     """By kind."""
     if isinstance(given, Mapping):
         by_kind = dict(given)
@@ -29,6 +30,8 @@ def handlers(given: Handlers) -> dict[str, Handler | BoundFunction]:
                     f"{function!r:.80} has no kind: decorate it with @bus.task, or give a dict of "
                     "handlers by kind"
                 )
+            if elsewhere := function.other_bus_than(bus.board.name, bus.name):
+                raise ValueError(f"{function.kind} {elsewhere}")
             if by_kind.setdefault(function.kind, function) is not function:
                 raise ValueError(f"two functions have the kind {function.kind}: give one a kind=")
     if not by_kind:
