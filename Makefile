@@ -20,10 +20,11 @@ test: $(VENV)/with-test
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # The same tests, of the wheel, on the oldest version of each package that pyproject.toml admits.
-# The proofs are left out since they use no package, and torch since Shoal does not depend on it.
+# The tests of the C alone are left out, and so is torch, on which Shoal does not depend.
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m tests.compat.releases
-	$(OLDEST)/bin/pytest -n 4 --dist worksteal --ignore tests/board/proofs -k 'not torch' $(ARGS)
+	$(OLDEST)/bin/pytest -n 4 --dist worksteal -k 'not torch' \
+		--ignore tests/board/proofs --ignore tests/swarm/test_core.py $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check

@@ -21,14 +21,22 @@ if TYPE_CHECKING:
     from shoald.config import Config
 
 
-def _parameter_type(name: str, parse: Callable[[Any], float]) -> Any:
-    kind = click.types.convert_type(parse)
+def parameter_type(name: str, parse: Callable[[Any], object]) -> Any:
+    """For an option's `type`. Given `parse` itself, older clicks hide why it refused a value."""
+
+    def convert(value: Any) -> object:
+        try:
+            return parse(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    kind = click.types.convert_type(convert)
     kind.name = name
     return kind
 
 
-DURATION = _parameter_type("duration", parse_duration)
-SIZE = _parameter_type("size", parse_size)
+DURATION = parameter_type("duration", parse_duration)
+SIZE = parameter_type("size", parse_size)
 
 board_option = click.option(
     "--board",

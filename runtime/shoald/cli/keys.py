@@ -17,6 +17,7 @@ from shoald.cli._options import (
     board_option,
     json_option,
     open_board,
+    parameter_type,
     print_json,
     print_table,
     printable,
@@ -32,7 +33,7 @@ def _checked(limit: int) -> Any:
             raise ValueError(f"it is longer than {limit} bytes")
         return text
 
-    return click.types.convert_type(check)
+    return parameter_type("text", check)
 
 
 KEY, PATTERN = _checked(MAX_KEY_BYTES), _checked(1024)

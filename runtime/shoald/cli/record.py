@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from shoald.cli._options import DURATION, board_option, open_board
+from shoald.cli._options import DURATION, board_option, open_board, parameter_type
 from shoald.cli.keys import PATTERN
 
 OWN_KEYS = "shoal."
@@ -60,7 +60,11 @@ def _speed(text: str) -> float:
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
-    "--speed", type=_speed, default="1", metavar="N|max", help="Times the original. Default: 1."
+    "--speed",
+    type=parameter_type("speed", _speed),
+    default="1",
+    metavar="N|max",
+    help="Times the original. Default: 1.",
 )
 @board_option
 def replay(file: Path, speed: float, board_name: str | None) -> None:

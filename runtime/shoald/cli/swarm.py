@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from shoal.extras import needs_extra
-from shoald.cli._options import json_option, print_json
+from shoald.cli._options import json_option, parameter_type, print_json
 
 if TYPE_CHECKING:
     from shoal.swarm import Observation, Swarm
@@ -58,7 +58,7 @@ def _parse_world(text: str) -> float | tuple[float, ...]:
 @click.option("--metrics", type=_FILE, help="Write a CSV row for every fifth frame.")
 @click.option(
     "--world",
-    type=_parse_world,
+    type=parameter_type("world", _parse_world),
     metavar="SIDES",
     help="One side, or each: 4000x1000, 900x600x300. Default: 2000 for 800 agents in a square, "
     "1000 in a cube, and the same density for others.",

@@ -234,6 +234,8 @@ def _parse(given: dict[str, str] | bytes, fields: type[Fields]) -> Fields:
         body = msgspec.json.decode(given or b"{}")
     except RecursionError:
         raise too_deep from None
+    except UnicodeDecodeError:
+        raise ValueError("the body is not UTF-8") from None
     level = [body]
     for _ in range(MAX_DEPTH + 1):
         containers = (item for item in level if isinstance(item, list | dict))
