@@ -29,7 +29,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shoal.board import Transaction
+from shoal.board import Encoded, Transaction, encode
 from shoal.decide.notice import Decision, abridged, size_of
 from shoal.errors import BoardFull
 from shoal.tasks.atomic import submit_with
@@ -148,8 +148,13 @@ class Outbox:
             task = self._sender.task_of(decision)
             if not (decision.action in self._direct and self._sender.admits(task)):
                 return False
-        size = size_of(task["payload"] if task else record)
-        shown = record if size <= _PUBLISHED_CHARACTERS else _shortened(record)
+        encoded = Encoded(encode(record))  # once, for both the task and the published record
+        size = len(encoded)
+        shown = encoded if size <= _PUBLISHED_CHARACTERS else _shortened(record)
+        if task and decision.extra:
+            size = size_of(task["payload"])
+        elif task:
+            task["payload"] = encoded
         published = {rule_keys.DECISIONS: shown, rule_keys.PUBLISHED: self._number + 1}
         write = partial(_write, writes | published)
         try:
