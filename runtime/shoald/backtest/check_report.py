@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,9 +14,8 @@ from shoal.decide.policy import Fusion, Rule, doubt, fallback, fast_score
 from shoal.decide.schedule import next_run
 from shoal.decide.scope import Scope
 from shoal.units import format_duration
-from shoald.backtest.replay import Backtest, InputStep
+from shoald.backtest import _config_tests, _pitfalls
 from shoald.config import Config
-from shoald.config.rules import Expectation, Test
 from shoald.pipeline import Pipeline
 
 _HARDLY = 95  # models seldom give more
@@ -33,19 +32,21 @@ def review(pipeline: Pipeline) -> Review:
     for rule in config.rule:
         lines += _describe(rule, config)
         lines += [f"  warning: {why}" for why in pipeline.silent_rules[rule.name]]
+        lines += [f"  warning: {why}" for why in _pitfalls.of_rule(rule, config)]
     for rule in pipeline.rules.policy.rules[len(config.rule) :]:  # those that Shoal adds
         lines += _describe(replace(rule, trigger=()), config)
     lines += _approvals(config)
     if digest := config.governor.digest:
         lines.append(f"digest -> {digest.action}: daily at {digest.at}, if anything was held")
-    lines += [f"warning: {why}" for why in pipeline.idle_fields]
+    lines += [f"warning: {why}" for why in (*pipeline.idle_fields, *_pitfalls.of_governor(config))]
     if config.llm and (name := config.llm.api_key_env) and not os.environ.get(name):
         lines.append(f"warning: {name}, of llm.api_key_env, is not set here")
-    failed = False
+    failed, read = False, _config_tests.keys_read(pipeline) if config.test else set()
     for number, test in enumerate(config.test, start=1):
-        failures = list(_run(test, pipeline))
+        failures = list(_config_tests.failures(test, pipeline))
         lines.append(f"test {test.name or number}: {'FAILED' if failures else 'passed'}")
         lines += [f"  {failure}" for failure in failures]
+        lines += [f"  warning: {why}" for why in _config_tests.unread_keys(test, pipeline, read)]
         failed |= bool(failures)
     return Review(lines, failed)
 
@@ -123,6 +124,13 @@ def _occasions(rule: Rule, config: Config) -> Iterator[str]:
 
 
 def _follow_ups(rule: Rule, config: Config) -> Iterator[str]:
+    for name in rule.action_names:
+        action = config.action[name]
+        if action.exhausted:
+            yield f"when {name} would pass its limit, {action.exhausted} runs instead, once"
+        is_passing = action.kind == "webhook" and not (action.disturbs or rule.urgent)
+        if is_passing and config.governor.quiet_hours and "quiet_hours" in config.governor_fields:
+            yield f"{name} runs in quiet hours too, since it has no `disturbs = true`"
     if rule.group:
         what = "fire, or resolve," if rule.resolved else "fire"
         wait = format_duration(rule.group)
@@ -222,47 +230,3 @@ def _is_never_true(constant: Expression) -> bool:
         return not constant.bind(Scope({}))()
     except Exception:  # it may call an app's own function
         return True
-
-
-def _run(test: Test, pipeline: Pipeline) -> Iterator[str]:
-    config = pipeline.config
-    start, backtest = test.start_time(config.zone), Backtest(pipeline)
-    backtest.failing = set(test.fail)
-    inputs = sorted(test.inputs, key=lambda step: step.at)
-    steps = [InputStep(start + step.at, step.set, step.delete, step.ack) for step in inputs]
-    records = list(backtest.run(steps, start, None if test.until is None else start + test.until))
-    for expected in test.expect:
-        found = sum(_matches(record, expected) for record in records)
-        if (found > 0) if expected.count is None else (found == expected.count):
-            continue
-        wanted = "at least 1" if expected.count is None else expected.count
-        what = " ".join(
-            filter(
-                None,
-                (expected.outcome, expected.action, expected.message and repr(expected.message)),
-            )
-        )
-        yield f"{expected.rule}: expected {wanted} {what or 'decisions'}, and got {found}"
-        for record in [record for record in records if record["rule"] == expected.rule][:5]:
-            at = format_duration(record["trace"]["decided"] - start)
-            yield f"  at {at}: {record['outcome']}, {record['message']!r} ({record['reason']})"
-        when = Expression(
-            next((rule.condition for rule in config.rule if rule.name == expected.rule), "true")
-        )
-        for key, value in ((k, v) for step in inputs for k, v in step.set.items()):
-            if isinstance(value, dict) and not found and key not in when.keys:
-                yield f'  the key "{key}" was set to a table: to set a dotted key, put it in quotes'
-                break
-    for rule, why in backtest.first_errors.items():
-        yield f"{rule}: {why}"
-
-
-def _matches(record: dict[str, Any], expected: Expectation) -> bool:
-    if record["outcome"] == "acknowledged" and expected.action and not expected.outcome:
-        return False  # its record names the rule's action, which it does not run
-    return (
-        record["rule"] == expected.rule
-        and expected.outcome in (None, record["outcome"])
-        and expected.action in (None, record["action"])
-        and (expected.message or "") in record["message"]
-    )

@@ -104,6 +104,7 @@ class Config(ConfigFile, frozen=True, kw_only=True):
 
     state_dir: Path
     state_dir_given: bool
+    governor_fields: tuple[str, ...]  # those that the file gives
     directory: Path
     path: Path | None
     secrets: Secrets
@@ -186,7 +187,7 @@ def _reading(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _checked(document: dict[str, Any], app: Declaration, path: Path | None) -> Config:
-    converter = Converter(app.directory)
+    converter = Converter(app.directory, path)
     try:
         file = converter.convert(document, file_type(document))
         if file.llm and (variable := file.llm.api_key_env) and variable in os.environ:
@@ -194,6 +195,7 @@ def _checked(document: dict[str, Any], app: Declaration, path: Path | None) -> C
         settings: dict[str, Any] = msgspec.structs.asdict(file) | {
             "state_dir": file.state_dir or _default_state_dir(file.name),
             "state_dir_given": file.state_dir is not None,
+            "governor_fields": tuple(document.get("governor", ())),
             "directory": converter.directory,
             "path": path,
             "secrets": Secrets(converter.variables),

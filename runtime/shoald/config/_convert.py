@@ -1,7 +1,6 @@
 """From parsed TOML to tables: variables, units and paths, and errors that name their place."""
 
 import math
-import os
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from shoald.config._variables import Variables
 from shoald.fields import ConfigError, nearest, not_among
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -23,11 +23,14 @@ _TOML_WORDS = {"object": "table", "str": "string", "int": "integer", "float": "n
 class Converter:
     """Converts one file, and remembers in `variables` what it took from the environment."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, config_path: Path | None = None) -> None:
         self.directory = directory
+        self._source = Variables(config_path)
+        self._document: dict[str, Any] = {}
         self.variables: dict[str, str] = {}
 
     def convert(self, document: dict[str, Any], root: type[T]) -> T:
+        self._document = document
         table: T = self._value(document, inspect.type_info(root), "", 0)
         return table
 
@@ -116,12 +119,12 @@ class Converter:
         escaped, name = match.groups()
         if escaped:
             return match[0][1:]
-        if name not in os.environ:
-            raise ValueError(
-                f"the environment has no {name}: set it, or write $${{{name}}} for the text itself"
-            )
-        self.variables[name] = os.environ[name]
-        return os.environ[name]
+        if (value := self._source.get(name)) is None:
+            used = [n for escaped, n in _VARIABLE.findall(repr(self._document)) if not escaped]
+            missing = [n for n in dict.fromkeys([name, *used]) if self._source.get(n) is None]
+            raise ValueError(self._source.about_missing(missing[:20]))
+        self.variables[name] = value
+        return value
 
 
 def _options(expected: inspect.Type) -> list[inspect.Type]:

@@ -74,7 +74,15 @@ class Input(ConfigTable, frozen=True, kw_only=True):
     at: Duration
     """The time from the start."""
     set: dict[str, Any] = field(default_factory=dict)
-    """Keys to write, and their values."""
+    """Keys to write, and their values.
+
+    Text for a `tail` or `command` capture is read as that would read it, by its `pattern`, `only`
+    and `format`. A line that does not fit fails the test.
+    """
+    repeat: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    """How many times it happens."""
+    every: Annotated[Duration, Meta(le=31 * 86400)] = 1.0
+    """The time between those."""
     delete: tuple[str, ...] = ()
     """Keys to delete."""
     ack: str | None = None
@@ -89,7 +97,10 @@ class Expectation(ConfigTable, frozen=True, kw_only=True):
     outcome: Outcome | None = None
     """Their outcome. Default: any."""
     action: str | None = None
-    """Their action. Default: any."""
+    """Their action. Default: any.
+
+    The action of an `exhausted` is found too, with the outcome `act`.
+    """
     message: str | None = None
     """Text that their message holds. Default: any."""
     count: Annotated[int, Meta(ge=0)] | None = None
@@ -309,3 +320,5 @@ def _check_test(place: str, test: Test, rules: set[str]) -> None:
     for index, step in enumerate(test.inputs):
         if test.until is not None and step.at > test.until:
             raise ConfigError(f"{place}.inputs[{index}].at", "is after `until`")
+        if test.until is not None and step.at + (step.repeat - 1) * step.every > test.until:
+            raise ConfigError(f"{place}.inputs[{index}].repeat", "goes on after `until`")
