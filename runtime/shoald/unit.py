@@ -78,7 +78,7 @@ def out_of_reach(config: Config, user: str) -> dict[Path, str]:
         shift = 6 if file.st_uid == uid else 3 if file.st_gid in groups else 0
         return uid != 0 and not file.st_mode >> shift & (os.X_OK if path.is_dir() else os.R_OK)
 
-    needed = {"the config": config.path, "Python": sys.executable, "Shoal": shoal.__file__}
+    needed = {"the config": str(config.path), "Python": sys.executable, "Shoal": shoal.__file__}
     found: dict[Path, str] = {}
     for what, name in needed.items():
         real = Path(name).resolve()

@@ -66,8 +66,11 @@ def test_a_pitfall_is_warned_of_until_it_is_mended(text, warning, mended):
     assert "warning" not in report(mended)
 
 
-def test_the_clear_that_is_suggested_for_a_share_takes_no_silence_for_recovery():
-    text = rule(SHARE, resolved="note")
+@pytest.mark.parametrize(
+    "when", [SHARE, 'avg_over(log > 0, "2m") > 0.5 and 1 < count_over(log, "2m")']
+)
+def test_the_clear_that_is_suggested_for_a_share_takes_no_silence_for_recovery(when):
+    text = rule(when, resolved="note")
     text += re.search("add (clear = .*)", report(text))[1] + "\n"
     assert "warning" not in report(text)
     run = Driver(text).set(0, log=1).set(1, log=1).until(HOUR)

@@ -1,9 +1,14 @@
 """What an operator counts on: shares, heartbeats, reloads in an incident, mutes and mornings."""
 
 import pytest
+from click.testing import CliRunner
 
+from shoal import ShoalError
+from shoald.cli.why import ack, mute, why
 from shoald.config import ConfigError
+from shoald.process.capture_keys import failing_key
 from tests.decide.driver import DAY, HOUR, MINUTE, Driver, config_of, rule
+from tests.decide.live import messages, running
 
 SHARE = 'count_over(log["bad"] == 1, "2m") / count_over(log, "2m")'
 ESCALATES = 'escalate = { after = "15m", action = "other" }\n'
@@ -33,15 +38,15 @@ def test_an_error_names_the_field_that_failed(field):
 
 
 @pytest.mark.parametrize(
-    ("when", "why"),
+    ("when", "advice"),
     [
         (f"{SHARE} > 0 and {SHARE} > 5%", r"> 5%' is not .* at its end.*write 0.05"),
         ("x > 5% and y", r"at 'and y'.*write 0.05"),
         ("avg_over(x, 5m) > 1", 'in quotes, as in "5m"'),
     ],
 )
-def test_a_syntax_error_says_where_and_what_to_write(when, why):
-    with pytest.raises(ConfigError, match=why):
+def test_a_syntax_error_says_where_and_what_to_write(when, advice):
+    with pytest.raises(ConfigError, match=advice):
         config_of(rule(when))
 
 
@@ -124,3 +129,39 @@ def test_what_the_digest_would_cut_or_cannot_send_goes_out_by_itself():
     assert morning().set(13 * HOUR, cert="a" * 200).until(DAY).messages == ["a" * 200]
     run = morning().mute(DAY, "digest").set(13 * HOUR, cert="soon")
     assert run.until(20 * HOUR).messages == ["soon"]
+
+
+def test_mute_ack_and_why_take_the_same_names(board, tmp_path):
+    def shoal(command, *words):
+        try:
+            words = *words, "--board", board.name
+            return CliRunner().invoke(command, words, catch_exceptions=False).output
+        except ShoalError as error:
+            return str(error)
+
+    fields = {"by": 'log["host"]', "urgent": True}
+    text = rule('count_over(log["bad"] == 1, "1h") > 0', "errors", "page", **fields)
+    text += rule('log["bad"]', "slow", "page", **fields) + rule("x", "plain")
+    with running(board, tmp_path, text):
+        board.set("shoal.daemon", {})  # so that each command waits for the rules
+        board.set("log", {"host": "img.example", "bad": 0})
+        board.set("log", {"host": "api.example", "bad": 1})
+        messages(board, 2)
+        for command in mute, ack, why:
+            assert 'write "errors:img.example", or "*:img.example"' in shoal(command, "img.example")
+            assert 'did you mean "errors:img.example"?' in shoal(command, "erors:img.example")
+        assert "api.example" not in shoal(mute, "new.example")
+        assert 'not seen "img.exmple" lately, only "img.example"' in shoal(
+            mute, "errors:img.exmple"
+        )
+        assert "plain has no `by`" in shoal(mute, "plain:img.example")
+        assert shoal(mute, "*:img.example") == '"*:img.example" is muted for 1d\n'
+        assert "has no mute of its own" in shoal(mute, "errors", "img.example", "--off")
+        said = shoal(why, "errors", "img.example")
+        assert '"*:img.example" is muted' in said and "api.example" not in said
+        assert "errors for gone is not firing: it holds no such value" in shoal(why, "errors:gone")
+        assert shoal(why, "*:api.example").count("for api.example is firing") == 2
+        assert shoal(ack, "*:api.example").count("is acknowledged") == 2
+        board.set(failing_key("log"), {"message": "no line fits", "time": 0.0})
+        assert "the capture log is failing: no line fits" in shoal(why, "errors")
+        assert "failing" not in shoal(why, "plain")

@@ -75,7 +75,7 @@ def _of_share(rule: Rule, when: ast.expr) -> Iterator[str]:
     is_followed_up = rule.resolved or rule.escalate
     if rule.clear or not is_followed_up or not isinstance(when, ast.BoolOp):
         return
-    shares = [part for part in when.values if _divides_by_window(part)]
+    shares = [part for part in when.values if _has_share(part)]
     floors = [part for part in when.values if part not in shares and _is_floor(part)]
     if isinstance(when.op, ast.And) and shares and floors:
         rest = [part for part in when.values if part not in floors]
@@ -85,11 +85,14 @@ def _of_share(rule: Rule, when: ast.expr) -> Iterator[str]:
         yield f"it clears when the events only stop, however bad the share: add clear = {quoted}"
 
 
-def _divides_by_window(node: ast.expr) -> bool:
-    return any(
-        isinstance(each, ast.BinOp) and isinstance(each.op, ast.Div) and has_window(each.right)
-        for each in ast.walk(node)
-    )
+def _has_share(node: ast.expr) -> bool:
+    for each in ast.walk(node):
+        match each:
+            case ast.BinOp(op=ast.Div()) if has_window(each.right):
+                return True
+            case ast.Call(ast.Name("avg_over" | "quantile_over")):
+                return True
+    return False
 
 
 def _is_floor(node: ast.expr) -> bool:

@@ -127,7 +127,9 @@ def _check_daemon(board: Board) -> Iterator[Finding]:
 
 def _check_captures(board: Board) -> Iterator[Finding]:
     for name, last in capture_keys.failing_captures(board).items():
-        remedy = f"mend the source, or [capture.{name}]; `only` skips lines of no interest"
+        remedy = (
+            f"mend its source, or [capture.{name}]; in a log, `only` skips lines of no interest"
+        )
         yield Finding("problem", "captures", f"{name}: {last['message']}", remedy)
 
 

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from threading import Thread
 
+from shoal.decide.prompt import both_ends
 from shoal.errors import ShoalError
 from shoald.kinds.capture._decoding import BLOCK_BYTES, LineSplitter
 from shoald.kinds.capture._feed import BEAT_SECONDS, Feed
 
-_KEPT_BYTES = 1000
+_KEPT_BYTES = 4096
+_SHOWN_CHARACTERS = 200
 
 
 class Program:
@@ -51,9 +53,9 @@ class Program:
                         block = block[os.write(2, block) :]
 
     def complaint(self) -> str:
-        """The end of its stderr, on one line. It needs `keeps_complaint`, and `close` first."""
+        """Its stderr, on one short line. It needs `keeps_complaint`, and `close` first."""
         self._copier.join(BEAT_SECONDS)
-        return " ".join(self._stderr.decode(errors="replace").split())
+        return both_ends(" ".join(self._stderr.decode(errors="replace").split()), _SHOWN_CHARACTERS)
 
     def blocks(self, deadline: float = math.inf) -> Iterator[bytes]:
         """Its output until it exits, with an empty block after each quiet moment.
