@@ -278,7 +278,8 @@ def test_a_flood_of_bad_lines_is_counted_in_full_but_logged_in_part(run, log, ca
     append(log, "{\n" * 1000 + "1\n")
     running = run(ALL + 'format = "json"')
     running.expect([1])
-    assert (running.count("capture_errors"), len(caplog.messages)) == (1000, 100)
+    assert (running.count("capture_errors"), len(running.alerts())) == (1000, 1)
+    assert len(caplog.messages) == 100 + 1
 
 
 def test_what_is_no_file_is_refused_in_one_line(run, tmp_path):
