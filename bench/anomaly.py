@@ -10,6 +10,9 @@ FOLDER holds CSV series, labelled in one of two ways:
 
 Each series goes through `shoal backtest`. A firing of the rule finds the incident in which it
 starts, or else is a false alarm. The first 15% of a series, up to 750 rows, is not scored.
+
+With --cross-validate, each family of series is scored with the best of 24 settings of four
+constants, chosen on the other families. That checks those constants, and not the design.
 """
 
 import argparse
@@ -179,7 +182,9 @@ def cross_validate(all_series: list[Labelled]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cross-validate", action="store_true", help="a file is FAMILY-NUMBER.csv")
     options = parser.parse_args()

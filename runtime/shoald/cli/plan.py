@@ -74,7 +74,12 @@ def plan() -> None:
 @_bus_options
 @_timeout_option
 def run(path: Path, timeout: float | None, **where: Any) -> None:
-    """Run a plan, or resume its unfinished run, and print the result as JSON."""
+    """Run a plan, or resume its unfinished run, and print the result as JSON.
+
+    FILE is TOML, or JSON of the same shape, and an edited file is another plan. Progress goes to
+    stderr. The exit status is 1 if the plan failed, and 2 if it was refused or timed out. A run is
+    forgotten once its result or failure has been printed.
+    """
     from shoal.plans import load
 
     loaded, target = load(path), _Target(**where)
@@ -112,7 +117,12 @@ def ask(
     timeout: float | None,
     **where: Any,
 ) -> None:
-    """Have the LLM draft a plan from what workers can do, and show it before it runs."""
+    """Have the LLM draft a plan from what workers can do, and show it before it runs.
+
+    The model knows only the names of the kinds, and their handlers' docstrings if there is a
+    config, so say what the payloads should hold. It drafts up to 30 steps. A faulty draft goes back
+    to it, for at most three calls in all, which do not count against max_calls_per_day.
+    """
     from shoal.plans.llm_planner import draft_plan
     from shoald.config import load
 

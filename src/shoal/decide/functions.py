@@ -349,14 +349,32 @@ _ROWS = (
         Anomaly.score,
         Anomaly,
         shown_with="expected",
-        doc="A learned score from 0 to 1, where over 0.5 deserves an alarm.",
+        doc="""A learned score from 0 to 1, where over 0.5 deserves an alarm.
+
+        It is 0 for the first 48 values. A young series needs more of a surprise: twice as much at
+        384 values, and a tenth more at 3,840. A fall needs twice as much as a rise, and a count
+        must pass its habit by more than one step, unless the change lasts. The rhythm of a day is
+        used from the third day, and that of a week from the third week, so a nightly or weekly job
+        can alarm on its first four runs. It knows nothing of holidays or summer time.
+
+        An alarm stays up for 24 values after its cause, and raises the bar for the next by half,
+        which fades over about 1,000 values. A lasting change becomes normal within a few hundred.
+        An episode is forgotten after 21 days and 1,024 values. The first change in a constant
+        series is always an alarm, so use a plain rule for a key that is only ever 0 or 1. Each key
+        has about 10 KiB of state.
+        """,
     ),
     Function(
         "expected(cpu)",
         (Arg.SERIES,),
         Anomaly.expected,
         Anomaly,
-        doc="What `anomaly` expected the latest value to be.",
+        doc="""What `anomaly` expected the latest value to be.
+
+        It is the best of a flat, a daily and a weekly forecast, made before the value was seen, and
+        is unknown for the first 15 values. It lags a series that only grows. An alarm for roughness
+        or for a slow shift may come with a value that is close to it.
+        """,
     ),
     Function(
         "number(x)",

@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 64 << 20
 
 
 def load(path: str | PathLike[str]) -> Plan:
-    """Read a plan. A name that ends in .toml means TOML, and any other JSON."""
+    """Read a plan. A name that ends in .toml means TOML, and any other JSON, of up to 64 MiB."""
     path = Path(path)
     try:
         document = _document(path)

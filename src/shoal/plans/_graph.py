@@ -22,7 +22,19 @@ class PlanError(ShoalError):
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A task (`kind`), a group that needs `all` its members, or one that needs `any` of them."""
+    """A task (`kind`), a group that needs `all` its members, or one that needs `any` of them.
+
+    `cost` is in a unit of your own, and a step that several others need is paid for once. It is 0
+    for a group. For a task it is 1, or after `shoal workers trial KIND` the CPU seconds of the best
+    worker, divided by its success rate and quality. So give costs to all of a group or to none.
+
+    A task also has a `payload`, and `after`: the steps whose results become `task.inputs`. Its
+    expected `seconds`, by default from workers' profiles or else 1, order it among the others.
+    `attempts`, `timeout` and `affinity` are as for `submit`.
+
+    A step whose kind has no worker, or whose task is stuck, gives way to an alternative. If a stuck
+    one has none, the run warns and waits.
+    """
 
     kind: str = ""
     all: tuple[str, ...] = ()
@@ -45,7 +57,17 @@ _TASK_FIELDS = ("after", "payload", "seconds", "attempts", "timeout", "affinity"
 
 
 class Plan:
-    """Steps by name. Its goals are the steps that no other step names."""
+    """Steps by name. Its goals are the steps that no other step names.
+
+    With one goal, its result is the plan's. With several, that is a table of them by name.
+
+    It may have 10,000 steps, with names of up to 200 characters. Groups nest up to 32 deep and
+    gather up to 100,000 results, and a step's result nests up to 216 deep. Up to 1,000 steps of a
+    run are on the bus at once, each only when the workers have a slot for it.
+
+    The search for the cheapest way is exact, unless hundreds of `any` groups could each do with or
+    without the same steps. Then it keeps the best of about a second, and `plan check` says so.
+    """
 
     def __init__(self, steps: Mapping[str, Step | Mapping[str, Any]], name: str = "plan") -> None:
         check_name(name, "a plan")

@@ -28,7 +28,10 @@ class Patches(NamedTuple):
 
 
 class Foraging:
-    """Sets a swarm's goals. It reads no clock: every `now` is seconds on the caller's."""
+    """Sets a swarm's goals. It reads no clock: every `now` is seconds on the caller's.
+
+    The swarm needs a square world, and a fixed number of agents.
+    """
 
     def __init__(
         self,

@@ -40,7 +40,17 @@ def entropy(counts: ArrayLike) -> float:
 
 
 class Observation:
-    """Three tiers: what the step itself found, a census every 5 frames, and a review every 60."""
+    """Three tiers: what the step itself found, a census every 5 frames, and a review every 60.
+
+    The census has the histogram of neighbours, and mean speed and polarisation from 256 agents. The
+    review has balance, entropy and these diagnoses, each with its remedy:
+
+        oscillation   agents undo over 70% of the distance that they swim
+        clumping      five times the neighbours of an even spread; or, after 8 tasks an agent,
+                      entropy under 0.3, or balance over 0.5 while tasks wait
+        edge pile-up  three times as dense by the walls
+        stall         mean speed under 2% of v_max, or tasks wait and none has ended for 10 s
+    """
 
     def __init__(self, swarm: Swarm) -> None:
         self._swarm = swarm

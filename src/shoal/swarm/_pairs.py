@@ -30,7 +30,11 @@ def pairs(
     """Arrays `i` and `j`, with i < j, of the (n, 2) or (n, 3) points at most `radius` apart.
 
     With a `world`, which is one side or one for each axis, space wraps round. The order of the
-    pairs is arbitrary, but the same for the same arguments.
+    pairs is arbitrary, but the same for the same points, whatever `threads` and `kernel` are.
+
+    Distances are computed in float64, and a pair exactly at the radius counts. Points outside a
+    world are wrapped into it. A point that is not finite is refused, and so is an answer too large
+    for the available memory, at 24 bytes a pair.
     """
     kernel, threads = choose_kernel(kernel), choose_threads(threads)
     radius = number("radius", radius, 0, math.inf)

@@ -57,10 +57,46 @@ class _Parameter(Generic[_Value]):
 
 
 class Swarm:
-    """Agents that flock, each seeing only its neighbours. docs/swarm.md lists the keywords.
+    """Agents that flock, each seeing only its neighbours.
+
+    The keywords, and their defaults:
+
+        world              one side, or each; a square of 2000·√(n / 800), a cube of 1000·∛(n / 800)
+        dimensions         2 or 3; as many as `world` has sides or the arrays have columns, else 2
+        boundary           "wrap", or "bounce"
+        radius             what gives an even spread `neighbours` = 8 each; 6 to 12 works well
+        separation_radius  0.4 × radius
+        separation, alignment, cohesion, goal    the weights: 1.8, 0.9, 0.7 and 1
+        v_max, a_max       12, and 3 × v_max; over 4 × v_max gets a warning
+        dt, damping        1/60 s, and 0, which is the share of speed lost each second
+        threads            the cores that the process may use; a small swarm uses fewer
+        kernel             the CPU's best of "avx512", "avx2", "portable" and "scalar"
+
+    All agents move at once. For one of them, d is the shortest offset to a neighbour, which is one
+    with |d| < radius. `limit(x, m)` shortens x to length m, and an empty mean is zero. The factors
+    before the means turn them into speeds: without them cohesion wins, and the flock collapses.
+
+        separation = v_max · separation_radius · mean(−d / |d|²), for 1e-6 < |d| < separation_radius
+        alignment  = mean(their v − v)
+        cohesion   = v_max / radius · mean(d)
+        goal       = v_max · unit(offset to the goal) − v
+        a = limit(Σ weight · limit(term, v_max), a_max) + acceleration
+        v = limit((v + a·dt) · (1 − damping)^dt, v_max)
+        p = p + v·dt
+
+    Each field of `motion` can be set on the swarm between steps, and setting one changes no other.
+    With a new `world` or `boundary`, agents are wrapped, or refused if outside the walls. Each
+    `add` or `remove` sorts the swarm afresh, so pass all of a frame's agents in one call. For
+    several species, use a swarm for each.
 
     With a `board`, each frame is made in its memory and published under `key`, and a frame already
-    there is resumed if it has the same number of agents, world and boundary.
+    there is resumed if it has the same number of agents, world and boundary. A pickle has all but
+    the board. On a CPU that lacks its kernel it goes on with another, and warns.
+
+    There may be 2³⁰ agents, at about 72 bytes each, or 104 in three dimensions. A board needs room
+    for two frames of 24 or 32 bytes an agent. The world is at most 10⁷ radii wide and 10⁶ times as
+    long as it is wide, and one frame may not cross half of it. A step costs as much as there are
+    pairs of neighbours, and is fastest when no side is under six radii.
     """
 
     # The dictionary then holds only a program's own attributes, which a pickle keeps as they are.

@@ -226,7 +226,18 @@ def ticks(sides: tuple[float, ...], boundary: Boundary) -> tuple[float, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Behaviour:
-    """How agents decide. Times are in seconds."""
+    """How agents decide. Times are in seconds.
+
+    An agent's reward is what it earned a second over `reward_window`. It takes the first that fits:
+
+        swarm   to its neighbours' centre, if they earn `hysteresis` times its reward and the patch
+                there is at most `crowding` full
+        follow  the neighbour that earns most, on the same conditions
+        prey    on the best of `tries` points in view, if its share of the work is larger there
+        random  otherwise, and always during `cold_start`
+
+    Leaders see, and are seen from, three times as far, and decide a fifth as often.
+    """
 
     crowding: float = 0.7  # the fullest patch worth joining others in: members / capacity
     hysteresis: float = 1.05  # how many times its own reward it takes to draw an agent
