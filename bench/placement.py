@@ -1,9 +1,10 @@
 """The placement study of docs/placement.md: each dispatch policy on the same jobs and workers.
 
-    python -m bench.placement [--azure AzureLLMInferenceTrace_code.csv] [--seeds 5] [--csv FILE]
+    python -m bench.placement [--azure AzureLLMInferenceTrace_code.csv] [--seeds 2] [--csv FILE]
 
 Runs are on a virtual clock, so the figures do not depend on the machine's speed. Each is appended
-to --csv, and one that is already there is not run again: an interrupted study goes on.
+to --csv, and one that is already there is not run again: an interrupted study goes on. Where
+there is a cost to switch, `scored` is first tuned, on a seed that is not reported.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from bench import page
+from bench.placement_shifting import TUNING_SEED, best_scored
 from shoal.placement.experiment import Experiment, ResultsCsv
 from shoal.placement.settings import SCENARIOS
 from shoal.placement.traces import Columns, read_trace
@@ -57,7 +59,7 @@ SHOWN = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--azure", type=Path, help="the Azure LLM inference trace")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--csv", type=Path, help="keep every run here")
     args = parser.parse_args()
     drawn = Experiment()
@@ -68,7 +70,7 @@ def main():
         trace = Experiment(args.azure.name, jobs)
         workloads |= {f"Azure, {n} workers": (trace, {"workers": n}) for n in AZURE_WORKERS}
     policies = {
-        (name, label): (experiment, dispatch, given | more)
+        (name, label): (experiment, dispatch, given | more | tuned(experiment, dispatch, given))
         for name, (experiment, given) in workloads.items()
         for label, (dispatch, more) in POLICIES.items()
     }
@@ -94,6 +96,19 @@ def main():
         met = worst >= target if side == "at least" else worst <= target
         verdict = "met" if met else "MISSED"
         print(f"swarm, {scenario}: {result} {worst:.3f} at worst; {side} {target}: {verdict}")
+
+
+def tuned(experiment, dispatch, given):
+    if dispatch != "scored" or "switch" not in given:
+        return {}
+
+    def response(**tried):
+        settings = experiment.settings(given | tried | {"seed": TUNING_SEED})
+        return experiment.run(dispatch, settings)["mean_latency"]
+
+    best = best_scored(response, given["switch"])
+    print(f"scored, with {given}: {best}", file=sys.stderr)
+    return best
 
 
 def run_all(cases, seeds, results_csv):

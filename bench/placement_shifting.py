@@ -1,14 +1,14 @@
 """Dispatch policies where demand moves between roles, for docs/placement.md.
 
-    python -m bench.placement_shifting [--workers 8 100 800] [--seeds 2]
+    python -m bench.placement_shifting [--workers 8 100 800]
 
-`scored` is tuned on seed 0, as swarm dispatch was, and every figure is from the seeds after it.
+`scored` is tuned for each row on seeds from 100, as swarm dispatch was once for all. Every figure
+is from seeds below that.
 """
 
 import argparse
-from functools import cache, partial
+from functools import cache
 from statistics import fmean
-from unittest.mock import patch
 
 import numpy as np
 
@@ -16,32 +16,17 @@ from bench import page
 from shoal.placement._simulator import simulate
 from shoal.placement._workload import SimulatedTask
 from shoal.placement.settings import Settings
-from shoal.tasks.fleet import scoring
-from shoal.tasks.worker_info import WorkerInfo
 
 SHIFT_SECONDS = 30.0
-SWITCH_SECONDS = 2.0
 LEAST_SHIFTS = 2
 LEAST_TASKS = 3000
 STAGES = 5
 MODELS = 20
-WAITS = (0.0, 0.25, 0.5, 1.0)
-REACHES = (scoring.AFFINITY_REACH_SECONDS, 60.0)
-
-
-class WaitingScored(scoring.Scored):
-    """`scored`, but a task is kept for warm workers until it has waited `wait` seconds."""
-
-    def __init__(self, wait):
-        super().__init__()
-        self._wait = wait
-
-    def choose(self, free, now, may=WorkerInfo.can):
-        def allowed(worker, record):
-            due = worker.affinity in (None, record.affinity) or now - record.ready_at >= self._wait
-            return due and may(worker, record)
-
-        return super().choose(free, now, allowed)
+BURSTY_MODELS = 80
+TUNING_SEED = 100
+LARGE_FLEET = 800  # its runs are eight times as long, so it has fewer
+WAITS = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # in switches
+REACHES = (2.5, 10, 30, 120)
 
 
 def arrivals(random, workers, stages=1):
@@ -80,40 +65,78 @@ def models(workers, seed):
     ]
 
 
-def response(workload, workers, seed, dispatch, wait=0.0, reach=REACHES[0], **given):
-    settings = Settings(**{"workers": workers, "seed": seed, "switch": SWITCH_SECONDS} | given)
-    with (
-        patch.dict(scoring.POLICIES, {"scored": partial(WaitingScored, wait)} if wait else {}),
-        patch.object(scoring, "AFFINITY_REACH_SECONDS", reach),
-    ):
-        return simulate(workload(workers, seed), dispatch, settings).mean_latency
+def bursts(workers, seed, tasks=4000):
+    """Sessions of a few 25 s tasks for one model, in spells with about 80 minutes between them.
+
+    Models are popular by Zipf's law overall, and each spell has a pace and favourites of its own.
+    """
+    random, made, now = np.random.default_rng(seed), [], 0.0
+    weights = 1 / np.arange(1, BURSTY_MODELS + 1) ** 1.2
+    while len(made) < tasks:
+        now += random.exponential(5000)
+        end, gap = now + random.exponential(3000), random.lognormal(3.6, 0.7) * 8 / workers
+        favourites = random.dirichlet(15 * weights / weights.sum() + 0.001)
+        while now < end:
+            at = now = now + random.exponential(gap)
+            model = f"m{random.choice(BURSTY_MODELS, p=favourites)}"
+            for _ in range(random.geometric(0.4)):
+                made.append(SimulatedTask(at, "infer", random.lognormal(3.1, 0.5), affinity=model))
+                at += random.exponential(25)
+    return sorted(made, key=lambda task: task.arrival)[:tasks]
 
 
-def row(workload, workers, seeds):
-    def mean(dispatch, **given):
-        return fmean(response(workload, workers, seed, dispatch, **given) for seed in seeds)
+def best_scored(response, switch):
+    """The settings of `scored` with the least `response(**settings)`: its wait, then its reach."""
 
-    trial = cache(partial(response, workload, workers, 0, "scored"))
-    wait = min(WAITS, key=lambda wait: trial(wait, REACHES[0]))
-    reach = min(REACHES, key=lambda reach: trial(wait, reach))
-    free, scored = mean("fifo", switch=0.0), mean("scored", wait=wait, reach=reach)
-    swarm, still = mean("swarm"), mean("swarm", still=True)
-    times = [f"{seconds:.2f}" for seconds in (free, scored, swarm, still)]
-    ratios = [f"{swarm / other:.2f}" for other in (scored, still)]
-    return [workload.__name__, workers, f"{wait:g}", f"{reach:g}", *times, *ratios]
+    @cache
+    def trial(wait, reach):
+        return response(affinity_wait=wait * switch, affinity_reach=reach * switch)
+
+    wait = descend(WAITS, 1 / 8, lambda wait: trial(wait, 30))
+    reach = descend(REACHES, 30, lambda reach: trial(wait, reach))
+    return {"affinity_wait": wait * switch, "affinity_reach": reach * switch}
+
+
+def descend(values, start, cost):
+    """Step from `start` to a neighbouring value for as long as that costs less."""
+    at = values.index(start)
+    for step in (-1, 1):
+        while 0 <= at + step < len(values) and cost(values[at + step]) < cost(values[at]):
+            at += step
+    return values[at]
+
+
+def row(workload, workers, switch):
+    seeds = range(1, 3 if workers >= LARGE_FLEET else 7)
+    tuning = range(TUNING_SEED, TUNING_SEED + len(seeds) // 2)
+
+    def outcomes(dispatch, seeds, **given):
+        given = {"workers": workers, "switch": switch} | given
+        return [simulate(workload(workers, s), dispatch, Settings(seed=s, **given)) for s in seeds]
+
+    def mean(runs, result="mean_latency"):
+        return fmean(getattr(run, result) for run in runs)
+
+    best = best_scored(lambda **given: mean(outcomes("scored", tuning, **given)), switch)
+    scored, swarm = outcomes("scored", seeds, **best), outcomes("swarm", seeds)
+    free, still = outcomes("fifo", seeds, switch=0.0), outcomes("swarm", seeds, still=True)
+    return [
+        workload.__name__,
+        workers,
+        ", ".join(f"{seconds:g}" for seconds in best.values()),
+        *(f"{mean(runs):.2f}" for runs in (free, scored, swarm, still)),
+        f"{mean(swarm) / mean(scored):.3f}",
+        f"{mean(swarm, 'p99_latency') / mean(scored, 'p99_latency'):.2f}",
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 100, 800])
-    parser.add_argument("--seeds", type=int, default=2)
-    args = parser.parse_args()
-    seeds = range(1, args.seeds + 1)
-    titles = ["Workload", "Workers", "Wait", "Reach", "No switch cost", "scored", "swarm", "still"]
-    page.table(
-        [*titles, "swarm / scored", "swarm / still"],
-        [row(workload, count, seeds) for workload in (pipeline, models) for count in args.workers],
-    )
+    counts = parser.parse_args().workers
+    rows = [row(workload, count, 2.0) for workload in (pipeline, models) for count in counts]
+    titles = ["Workload", "Workers", "Wait, reach", "Free", "scored", "swarm", "still"]
+    page.table([*titles, "swarm / scored", "The same at p99"], [*rows, row(bursts, 8, 25.0)])
 
 
 if __name__ == "__main__":

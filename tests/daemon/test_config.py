@@ -90,6 +90,7 @@ def test_units_and_paths_are_converted(tmp_path, monkeypatch):
         ('size = "64MiB"', "mode = 660", "board.mode: write 0o600"),
         ('size = "64MiB"', 'group = "root"', "board.group: does nothing without mode"),
         ('size = "64MiB"', 'persist = ["shoal.*"]', "board.persist[0]: keys under shoal."),
+        ("workers = 2", "affinity_wait = 1", "executor.affinity_wait: does nothing unless"),
         ("workers = 2", "workers 2", "line 30, column 9: not TOML"),
         (
             '"app.log"',

@@ -125,6 +125,21 @@ def test_simulate_adds_to_a_sweeps_csv_and_a_sweep_of_nothing_plots_the_policies
     assert "scored" in (tmp_path / "a.svg").read_text()
 
 
+def test_a_csv_of_format_1_keeps_its_runs_and_gains_new_ones(shoal, tmp_path):
+    def saved():
+        with (tmp_path / "sweep.csv").open() as file:
+            return list(csv.DictReader(file))
+
+    args = ["sweep", *SMALL, "--dispatch=fifo", "--seeds=1", "--resume"]
+    shoal(*args)
+    old = saved()[0] | {"format": "1"}
+    with (tmp_path / "sweep.csv").open("w") as file:
+        columns = [name for name in old if name not in ("affinity_wait", "affinity_reach")]
+        csv.writer(file).writerows([columns, [old[name] for name in columns]])
+    shoal(*args)
+    assert saved() == [old, old | {"format": "2"}]
+
+
 def test_a_sweep_writes_no_formula_and_leaves_a_foreign_file_alone(shoal, tmp_path):
     (tmp_path / "=1+1.csv").write_text(TRACE)
     shoal("sweep", "=1+1.csv", "--dispatch=fifo", "--seeds=1")

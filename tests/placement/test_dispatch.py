@@ -4,19 +4,21 @@ import sys
 import pytest
 
 from shoal.placement._patches import SwarmMap, place
+from shoal.placement._roles import LONGEST_HOLD, Role, Roles
 from shoal.placement._shadow import Shadowed
-from shoal.placement._swarm_dispatch import SwarmDispatch
+from shoal.placement._swarm_dispatch import Run, SwarmDispatch
 from shoal.tasks.dispatch import Fifo
 from shoal.tasks.fleet.scoring import Scored
 from shoal.tasks.record import TaskRecord
 from shoal.tasks.worker_info import WorkerInfo
 
 
-def swarm(*records, credit=lambda *_: None, **distances):
+def swarm(*records, report=lambda _: None, roles=None, **distances):
     """Each worker's agents stand at those distances from the one patch of kind "k"."""
     x, y = place(("k", 0))
     agents = {name: [((x + d) % 1, y) for d in each] for name, each in distances.items()}
-    dispatch = SwarmDispatch(credit)
+    dispatch = SwarmDispatch(report)
+    dispatch.roles = roles or Roles()
     dispatch.set_map(SwarmMap(agents, radius=0.05))
     for record in records:
         dispatch.add(record)
@@ -35,13 +37,64 @@ def test_sight_is_the_radius_times_one_plus_four_for_each_second_waited():
     assert dispatch.choose([card("far")], 1.01)
 
 
-def test_the_last_affinity_is_tried_from_anywhere():
-    dispatch = swarm(TaskRecord("t", "k", affinity="a"), far=[0.4])
-    assert dispatch.choose([card("far", affinity="b")], 0.0) is None
-    assert dispatch.choose([card("far", affinity="a")], 0.0)
+def roles(**by_affinity):
+    """Each is (slots, need), and a task and a switch both take 2 s."""
+    return Roles(2.0, 2.0, {a: Role(slots, 2.0, 0.0, n) for a, (slots, n) in by_affinity.items()})
 
 
-def test_an_affinity_is_found_behind_the_head_of_its_patch():
+def tasks(affinity, count, **fields):
+    return [TaskRecord(f"{affinity}{i}", "k", affinity=affinity, **fields) for i in range(count)]
+
+
+def test_a_task_is_held_for_its_role_until_it_has_waited_or_a_queue_forms():
+    sizes, outsider = roles(a=(10, 0.0)), card(affinity="b")
+    assert swarm(*tasks("a", 1), roles=sizes).choose([card(affinity="a")], 0.0)
+    assert swarm(*tasks("a", 1), roles=sizes).choose([outsider], 0.1) is None
+    assert swarm(*tasks("a", 1), roles=sizes).choose([outsider], 2.0)
+    assert swarm(*tasks("a", 5), roles=sizes).choose([outsider], 0.1)
+
+
+def test_the_slot_that_its_role_needs_least_switches_first():
+    dispatch = swarm(*tasks("new", 1), roles=roles(hot=(1, 0.9), stale=(1, 0.0)))
+    free = [card("hot", affinity="hot"), card("stale", affinity="stale")]
+    assert dispatch.choose(free, 0.05)[0].id == "stale"
+
+
+def test_no_hold_outlasts_its_limit_a_deadline_or_a_clock_set_back():
+    sizes, needed = roles(a=(50, 0.0), b=(1, 1.0)), [card(affinity="b")]
+    assert swarm(*tasks("a", 1), roles=sizes).choose(needed, 2 * LONGEST_HOLD - 0.01) is None
+    assert swarm(*tasks("a", 1), roles=sizes).choose(needed, 2 * LONGEST_HOLD)
+    assert swarm(*tasks("a", 1, deadline=9.0), roles=sizes).choose(needed, 0.0)
+    assert swarm(*tasks("a", 1, ready_at=3600), roles=sizes).choose(needed, 0.0)
+
+
+def test_an_urgent_task_is_not_held_while_a_lesser_one_takes_the_slot():
+    waiting = *tasks("a", 1, priority=1), *tasks("b", 1)
+    dispatch = swarm(*waiting, roles=roles(a=(50, 0.0), b=(1, 1.0)))
+    assert dispatch.choose([card(affinity="b")], 0.0)[1].affinity == "a"
+
+
+@pytest.mark.parametrize(("behind", "chosen"), [(59, "own"), (61, "other")])
+def test_a_slot_drains_its_role_but_starves_no_other(behind, chosen):
+    dispatch = swarm(*tasks("other", 9), *tasks("own", 1, ready_at=behind), roles=roles())
+    assert dispatch.choose([card(affinity="own")], 70.0)[1].affinity == chosen
+
+
+def test_a_slot_joins_the_role_with_most_work_for_each_member():
+    sizes = roles(crowded=(6, 0.0), short=(1, 0.0))
+    dispatch = swarm(*tasks("crowded", 6), *tasks("short", 2), roles=sizes)
+    assert dispatch.choose([card()], 10.0)[1].affinity == "short"
+
+
+def test_among_very_many_roles_few_are_weighed_but_the_urgent_and_the_warm_are_found():
+    dispatch = swarm(*(task for n in range(1000) for task in tasks(f"user{n}:", 1)))
+    assert len(list(dispatch.heads())) < 200
+    assert dispatch.choose([card(affinity="user900:")], 0.0)[1].affinity == "user900:"
+    dispatch.add(*tasks("urgent", 1, priority=1))
+    assert dispatch.choose([card()], 0.0)[1].affinity == "urgent"
+
+
+def test_an_affinity_is_found_behind_the_head_of_the_queue():
     dispatch = swarm(
         TaskRecord("other", "k"), TaskRecord("own", "k", affinity="a", ready_at=1), w=[0.0]
     )
@@ -55,7 +108,7 @@ def test_reward_decides_among_equals_but_priority_and_long_waits_come_first():
 
     assert first(0, TaskRecord("poor", "j")) == "rich"
     assert first(0, TaskRecord("urgent", "j", priority=1)) == "urgent"
-    assert first(60, TaskRecord("old", "j")) == "old"
+    assert first(61, TaskRecord("old", "j")) == "old"
 
 
 def test_a_cold_worker_switches_to_where_most_reward_waits():
@@ -64,13 +117,6 @@ def test_a_cold_worker_switches_to_where_most_reward_waits():
     for waiting, chosen in [(crowd, "busy"), (crowd[:1], "quiet")]:
         dispatch = swarm(lone, *waiting, w=[0.0])
         assert dispatch.choose([card(kinds="kj")], 10.0)[1].affinity == chosen
-
-
-@pytest.mark.parametrize(("radius", "sight"), [(0.5, 0.2), (0.1, 0.06), (0.05, 0.05)])
-def test_a_wide_view_is_narrowed_for_a_task_with_an_affinity(radius, sight):
-    swarm_map = SwarmMap(radius=radius)
-    assert swarm_map.sight(TaskRecord("t", "k"), 0.0) == radius
-    assert swarm_map.sight(TaskRecord("t", "k", affinity="a"), 1.0) == pytest.approx(5 * sight)
 
 
 def test_a_worker_takes_nothing_that_it_may_not():
@@ -82,7 +128,7 @@ def test_a_worker_takes_nothing_that_it_may_not():
 def test_only_idle_slots_see_and_the_one_that_worked_is_credited():
     credits = []
     first, second = TaskRecord("1", "k", reward=3), TaskRecord("2", "k")
-    dispatch = swarm(first, second, credit=lambda *c: credits.append(c), w=[0.4, 0.0])
+    dispatch = swarm(first, second, report=credits.append, w=[0.4, 0.0])
     worker = card(concurrency=2)
     dispatch.choose([worker], 0.0)  # a race that is lost leaves the slot idle
     assert dispatch.choose([worker], 0.0) == (worker, first)
@@ -91,12 +137,12 @@ def test_only_idle_slots_see_and_the_one_that_worked_is_credited():
     assert dispatch.choose([worker], 0.0) is None
     worker.end(first, 1.0, True)
     dispatch.finished(worker, first, 1.0, True, 1.0)
-    assert credits == [("w", 1, 3)]
+    assert credits == [Run("w", 1, 3, None, 1.0, cold=False)]
 
 
 def test_each_slot_is_warm_for_its_own_last_affinity():
     credits = []
-    dispatch = swarm(credit=lambda _, slot, __: credits.append(slot), w=[0.0, 0.0])
+    dispatch = swarm(report=lambda run: credits.append((run.slot, run.cold)))
     worker = card(concurrency=2)
 
     def work_on(*affinities):
@@ -111,9 +157,8 @@ def test_each_slot_is_warm_for_its_own_last_affinity():
             dispatch.finished(worker, record, 1.0, True, 1.0)
 
     work_on("a", "b")
-    dispatch.set_map(swarm(w=[0.4, 0.4]).swarm_map)  # out of sight
     work_on("b", "a")
-    assert credits == [0, 1, 1, 0]
+    assert credits == [(0, True), (1, True), (1, False), (0, False)]
 
 
 @pytest.mark.parametrize(("ageing", "first"), [(0.08, "old"), (0.0, "rich")])
@@ -128,15 +173,14 @@ def test_nothing_starves_without_a_chart_off_the_chart_or_when_the_clock_goes_ba
     uncharted.add(TaskRecord("t", "k"))
     assert uncharted.choose([card()], 0.0)
     assert swarm(TaskRecord("t", "k")).choose([card("newcomer")], 4.0)
-    assert swarm(TaskRecord("t", "k", ready_at=3600, affinity="a"), w=[0.4]).choose([card()], 0.0)
+    assert swarm(TaskRecord("t", "k", ready_at=3600), w=[0.4]).choose([card()], 0.0)
 
 
 def test_waiting_tasks_follow_a_redrawn_map():
-    records = [TaskRecord(str(i), "k", affinity="a" if i < 50 else None) for i in range(100)]
+    records = [TaskRecord(str(i), "k") for i in range(100)]
     dispatch = swarm(*records)
     dispatch.set_map(SwarmMap(patches_per_kind=4))
     assert len(list(dispatch.heads())) == 4
-    assert len({dispatch.swarm_map.patch(record) for record in records[:50]}) == 1
     for record in records:
         dispatch.remove(record)
     assert list(dispatch.heads()) == []

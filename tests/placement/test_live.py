@@ -4,12 +4,20 @@ import signal
 import threading
 import time
 
+import pytest
+
 from shoal import TaskBus, Worker
 from shoal.placement import live_policy
-from shoal.placement._patches import place
+from shoal.placement._patches import SwarmMap, place
+from shoal.placement._roles import Roles
 from shoal.placement.live import key
 from shoal.placement.steering import Steering
 from shoal.swarm import Foraging, Swarm
+from shoal.tasks.record import TaskRecord
+from shoal.tasks.worker_info import WorkerInfo
+from shoald.config.executor import ExecutorConfig, WorkerConfig
+from shoald.executor._bus_provider import BusProvider
+from shoald.pipeline.settings import ExecutorSettings
 from tests.daemon.harness import Daemon, shoal
 from tests.support import eventually
 
@@ -50,6 +58,54 @@ def test_a_task_goes_to_the_worker_whose_agent_is_at_its_patch_and_the_agent_is_
             thread.join()
 
 
+def test_real_workers_teach_the_swarm_what_a_switch_costs_and_are_told(board):
+    bus, steering, swarm = TaskBus(board), Steering(board), Swarm(2)
+    foraging, loaded, finishing = Foraging(swarm), [None], threading.Event()
+
+    def infer(task):
+        if loaded[0] != task.payload:
+            time.sleep(0.05)  # the cost of loading it
+        loaded[0] = task.payload
+
+    def published():
+        steering.steer(swarm, foraging, time.monotonic())
+        return Roles.unpack(board.get(key(bus, "chart"))["roles"])
+
+    policy = live_policy(bus, "swarm")
+    workers = [
+        Worker(bus, {"name": infer}, concurrency=1, dispatch=policy),
+        Worker(bus, {"long": lambda _: finishing.wait(30)}, concurrency=1),
+    ]
+    threads = [threading.Thread(target=worker.run) for worker in workers]
+    for thread in threads:
+        thread.start()
+    try:
+        bus.submit("long", affinity="busy")
+        for model in "aabb" * 5:
+            finish(bus, 1, affinity=model, payload=model)
+        eventually(lambda: len(board.history(key(bus, "earned"))) == 20)
+        eventually(lambda: published().by_affinity.keys() == {"b", "busy"})
+        roles = published()
+        assert 0.02 < roles.switch < 0.5
+        finish(bus, 1, affinity="c", payload="c")
+        assert policy.roles == roles
+    finally:
+        finishing.set()
+        for worker, thread in zip(workers, threads, strict=True):
+            worker.stop()
+            thread.join()
+
+
+def test_a_chart_and_rewards_of_format_1_are_read(board):
+    bus, steering, swarm = TaskBus(board), Steering(board), Swarm(1)
+    policy = live_policy(bus, "swarm")
+    board.set(key(bus, "chart"), vars(SwarmMap(radius=0.25)) | {"format": 1})
+    board.set(key(bus, "earned"), ["w", 0, 1.0])
+    policy.choose([], 0.0)
+    assert (policy.swarm_map.radius, policy.roles) == (0.25, Roles())
+    assert steering.steer(swarm, Foraging(swarm), 0.0) == 0
+
+
 def test_the_daemon_places_by_swarm_and_goes_on_without_the_swarm_process(tmp_path, board_name):
     with Daemon(tmp_path, board_name, '[executor]\ndispatch = "swarm"\n' + POOL) as daemon:
         board, bus = daemon.board, TaskBus(daemon.board)
@@ -75,6 +131,16 @@ def test_the_daemon_places_by_swarm_and_goes_on_without_the_swarm_process(tmp_pa
         finally:
             daemon.process.send_signal(signal.SIGCONT)
         eventually(lambda: len(places()) == 3 and places() != last)
+
+
+@pytest.mark.parametrize("shadow", [None, "fifo"])
+def test_the_daemons_scored_waits_as_long_as_it_is_told(board, shadow):
+    executor = ExecutorConfig(dispatch="scored", shadow=shadow, affinity_wait=3.0)
+    provider = BusProvider(None, ExecutorSettings(executor, {}))
+    policy = provider.dispatch(TaskBus(board), WorkerConfig(handlers={"k": "builtins:id"}))
+    policy.add(TaskRecord("t", "k", affinity="a"))
+    cold = [WorkerInfo("w", ["k"], affinity="b")]
+    assert (bool(policy.choose(cold, 2.9)), bool(policy.choose(cold, 3.0))) == (False, True)
 
 
 def test_a_shadow_in_the_daemon_accounts_for_every_task(tmp_path, board_name):

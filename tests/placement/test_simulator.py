@@ -77,6 +77,23 @@ def test_a_seed_repeats_a_swarm_and_swimming_changes_it():
     assert first != drawn("swarm", tasks=400, still=True)
 
 
+def test_a_small_fleet_with_many_roles_answers_sooner_than_under_scored():
+    given = {"workers": 8, "affinities": 20, "switch": 2.0}
+    assert drawn("swarm", **given).mean_latency < 0.85 * drawn("scored", **given).mean_latency
+
+
+def test_affinities_that_cost_nothing_to_switch_delay_the_swarm_little():
+    given = {"workers": 8, "affinities": 20}
+    assert drawn("swarm", **given).mean_latency < 1.02 * drawn("fifo", **given).mean_latency
+
+
+def test_scored_works_off_a_backlog_and_gains_by_waiting_in_a_larger_fleet():
+    few, many = {"workers": 8, "affinities": 20, "switch": 2.0}, {"affinities": 5, "switch": 2.0}
+    short = drawn("scored", **few, affinity_reach=5)
+    assert drawn("scored", **few).mean_latency < short.mean_latency / 2
+    assert drawn("scored", **many, affinity_wait=0.5).switched < drawn("scored", **many).switched
+
+
 def test_the_swarm_keeps_up_even_when_switching_swamps_fifo():
     assert drawn("swarm").complete > 0.968
     costly = {"affinities": 3, "kinds": 3, "switch": 2.0}
@@ -88,17 +105,33 @@ def test_the_swarm_keeps_up_even_when_switching_swamps_fifo():
 def test_the_short_cut_leaves_out_no_worker_that_would_take_a_task(monkeypatch, affinities):
     interested, left_out = SimulatedSwarm.interested, []
 
-    def checked(self, idle, tickets):
-        tickets = list(tickets)
-        found = interested(self, idle, tickets)
+    def checked(self, idle, new):
+        found = interested(self, idle, new)
         rest = [self._workers[worker] for worker in idle.keys() - set(found)]
         left_out.append(len(rest))
-        assert not self.dispatch.choose(rest, self._now, may=lambda _, ticket: ticket in tickets)
+        assert not self.dispatch.choose(rest, self._now, may=lambda _, task: new in (None, task))
         return found
 
     monkeypatch.setattr(SimulatedSwarm, "interested", checked)
-    drawn("swarm", tasks=400, affinities=affinities)
+    drawn("swarm", tasks=400, affinities=affinities, switch=2.0)
     assert sum(left_out) > 1000
+
+
+def test_the_looks_that_are_skipped_would_have_found_nothing(monkeypatch):
+    given = {"workers": 8, "tasks": 400, "affinities": 6, "switch": 2.0, "load": 0.4}
+    next_look, skipped = SimulatedSwarm.next_look, []
+
+    def checked(self, idle):
+        seconds, pace = next_look(self, idle), self.dispatch.patience
+        if seconds > 1.5 * pace:
+            skipped.append(seconds)
+            free = [self._workers[worker] for worker in idle]
+            assert not self.dispatch.choose(free, self._now + seconds - 1.001 * pace)
+        return seconds
+
+    monkeypatch.setattr(SimulatedSwarm, "next_look", checked)
+    drawn("swarm", **given)
+    assert len(skipped) > 50
 
 
 def test_a_year_of_quiet_is_not_swum_through():

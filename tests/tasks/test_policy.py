@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from shoal.tasks._transitions import backoff
 from shoal.tasks.dispatch import Fifo
 from shoal.tasks.fleet import _rates
+from shoal.tasks.fleet._asks import policy_name
 from shoal.tasks.fleet._benching import RefusalHistory
 from shoal.tasks.fleet._canary import Arm, Canary
 from shoal.tasks.fleet._eligibility import FleetRules
@@ -141,9 +142,31 @@ def test_a_newcomer_joins_the_round_without_a_burst():
 def test_affinity_comes_first_but_starves_nothing():
     workers = [WorkerInfo("idle", ["k"]), WorkerInfo("warm", ["k"], running=1, affinity="x")]
     head = TaskRecord("head", "k")
-    near, far = (TaskRecord("x", "k", affinity="x", ready_at=at) for at in (1, 30))
+    near, far = (TaskRecord("x", "k", affinity="x", ready_at=at) for at in (59, 61))
     assert chosen(holding(Scored(), head, near), workers) == ("warm", "x")
     assert chosen(holding(Scored(), head, far), workers) == ("idle", "head")
+
+
+def test_affinity_does_not_reach_past_a_higher_priority():
+    urgent, own = TaskRecord("urgent", "k", 0.5), TaskRecord("own", "k", affinity="x")
+    worker = WorkerInfo("w", ["k"], affinity="x")
+    assert chosen(holding(Scored(reach=600), urgent, own), [worker])[1] == "urgent"
+
+
+def test_scored_can_keep_a_task_a_while_for_a_warm_worker():
+    def taken(now, last, **fields):
+        policy = holding(Scored(wait=1), TaskRecord("t", "k", affinity="x", **fields))
+        return bool(policy.choose([WorkerInfo("w", ["k"], affinity=last)], now))
+
+    assert not taken(0.9, "y")
+    assert taken(1, "y") and taken(0, "x") and taken(0, None)
+    assert taken(0, "y", deadline=5.0) and taken(-60, "y")
+    with pytest.raises(ValueError, match="wait must be"):
+        Scored(wait=float("nan"))
+
+
+def test_scored_with_settings_of_its_own_is_not_left_to_a_dispatcher():
+    assert (policy_name(Scored()), policy_name(Scored(wait=1))) == ("scored", None)
 
 
 def test_scored_does_not_starve_a_kind_that_always_fails():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, field
 
+from shoal.tasks.fleet.scoring import AFFINITY_REACH_SECONDS
 from shoal.units import Duration, Size, parse_duration, parse_rate, parse_size
 from shoald.fields import ConfigError, ConfigTable, Period, check_call, nearest
 from shoald.needs import Needs, Part
@@ -40,6 +41,19 @@ class ExecutorConfig(ConfigTable, frozen=True, kw_only=True):
     """The policy that chooses who gets a task."""
     shadow: Policy | None = None
     """A policy that decides beside the live one, without acting."""
+    affinity_wait: Duration = 0.0
+    """Under `scored`, how long a task is kept for a worker whose last task had its `affinity`.
+
+    Where there are several workers for each affinity, try a quarter of the time that a switch
+    takes. A task with a deadline is never kept. In a hive, setting this or `affinity_reach` has
+    each worker follow the bus itself, which costs Redis more than the dispatcher does.
+    """
+    affinity_reach: Duration = AFFINITY_REACH_SECONDS
+    """Under `scored`, how far behind the head of the queue a task may go first by `affinity`.
+
+    Ten switches or more keep a backlog from being spent on switching. Past a head of higher
+    priority, the reach is at most 5 s.
+    """
     drain: Duration = 20.0
     """How long running tasks may take to finish, at a stop or a reload."""
     rates: dict[str, str] = field(default_factory=dict)
@@ -150,6 +164,12 @@ class CanaryConfig(ConfigTable, frozen=True, kw_only=True):
 
 def check(config: Config) -> None:
     executor = config.executor
+    own = (worker.dispatch for worker in config.worker.values())
+    if "scored" not in (executor.dispatch, executor.shadow, *own):
+        for name in ("affinity_wait", "affinity_reach"):
+            if getattr(executor, name) != getattr(ExecutorConfig(), name):
+                why = 'does nothing unless some dispatch or shadow is "scored"'
+                raise ConfigError(f"executor.{name}", why)
     for kind, rate in executor.rates.items():
         try:
             parse_rate(rate)

@@ -3,6 +3,7 @@
 from shoal.tasks import TaskBus
 from shoal.tasks.dispatch import Dispatch
 from shoal.tasks.fleet.monitor import BusMonitor
+from shoal.tasks.fleet.scoring import Scored
 from shoald.config.executor import WorkerConfig
 from shoald.pipeline.settings import ExecutorSettings
 from shoald.process.context import Context
@@ -28,7 +29,11 @@ class BusProvider:
         executor = self.settings.executor
         dispatch = spec.dispatch or executor.dispatch
         if dispatch != "swarm" and executor.shadow is None:
-            return dispatch
+            return self._scored() if dispatch == "scored" else dispatch
         from shoal.placement.live import live_policy
 
-        return live_policy(bus, dispatch, executor.shadow)
+        return live_policy(bus, dispatch, executor.shadow, scored=self._scored)
+
+    def _scored(self) -> Scored:
+        executor = self.settings.executor
+        return Scored(wait=executor.affinity_wait, reach=executor.affinity_reach)

@@ -16,7 +16,6 @@ from shoal.hive.preference import TrailLayer
 from shoal.tasks import TaskBus
 from shoal.tasks.dispatch import Dispatch, Fifo
 from shoal.tasks.fleet.dispatcher import DispatchedBusMonitor
-from shoal.tasks.fleet.scoring import Scored
 from shoald.config.executor import WorkerConfig
 from shoald.config.hive import HiveConfig
 from shoald.executor import serve
@@ -69,4 +68,4 @@ class HiveBusProvider(BusProvider):
     def dispatch(self, bus: TaskBus, spec: WorkerConfig) -> Dispatch:
         """A swarm sees only its own machine, so on the hive's bus "swarm" is "fifo"."""
         scored = (spec.dispatch or self.settings.executor.dispatch) == "scored"
-        return TrailLayer(Scored() if scored else Fifo(), self.context.board, self._hive.beat)
+        return TrailLayer(self._scored() if scored else Fifo(), self.context.board, self._hive.beat)

@@ -1,7 +1,7 @@
 """Where tasks lie and where agents are, in a world scaled to the unit square.
 
-A patch is a point at which some of one kind's tasks wait. A task's patch and a patch's place come
-from hashes, so every process works out the same map without asking another.
+A patch is a point at which some of one kind's tasks wait, if they have no affinity. A task's patch
+and a patch's place come from hashes, so every process works out the same map without asking.
 """
 
 import math
@@ -13,10 +13,6 @@ from hashlib import blake2b
 from shoal.tasks.record import TaskRecord
 
 SIGHT_GROWTH = 4.0  # radii for each second waited
-# In a small swarm the radius covers much of the world, and a cold worker would take a task before a
-# warm one came free. So a task with an affinity has a share of the radius, down to a narrow one.
-AFFINITY_SHARE = 0.4
-NARROW_RADIUS = 0.06
 AGENTS_PER_PATCH = 2
 _PLASTIC = 1.324717957244746  # the real root of x**3 = x + 1
 
@@ -42,18 +38,14 @@ class SwarmMap:
         return [*known, *(place((worker, ~slot)) for slot in range(len(known), slots))]
 
     def patch(self, record: TaskRecord) -> Patch:
-        label = record.id if record.affinity is None else record.affinity
-        return record.kind, _hash(label) % self.patches_per_kind
+        return record.kind, _hash(record.id) % self.patches_per_kind
 
     def sight(self, record: TaskRecord, now: float) -> float:
         """How far off a task is seen. It grows, so no task starves because nobody swam by.
 
         A negative wait means that the clock was set back, and must not hide the task.
         """
-        radius = self.radius
-        if record.affinity is not None and radius > NARROW_RADIUS:
-            radius = max(AFFINITY_SHARE * radius, NARROW_RADIUS)
-        return radius * (1.0 + SIGHT_GROWTH * abs(now - record.ready_at))
+        return self.radius * (1.0 + SIGHT_GROWTH * abs(now - record.ready_at))
 
     def first_to_see(
         self, patch: Patch, sight: float, agents: Sequence[Point], slots: Iterable[int]

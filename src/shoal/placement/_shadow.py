@@ -35,13 +35,16 @@ class Shadowed:
         report: Callable[[Comparison], None],
     ) -> None:
         self.consults_peers = live.consults_peers
-        self.patience = live.patience
         self._live = live
         self._shadow = shadow
         self._peers = peers
         self._report = report
         self._passed_over: set[str] = set()  # the shadow would have placed these by now
         self._chosen: dict[str, dict[str, Comparison]] = {}  # worker -> task -> comparison
+
+    @property
+    def patience(self) -> float | None:
+        return self._live.patience
 
     def add(self, record: TaskRecord) -> None:
         self._live.add(record)

@@ -1,14 +1,15 @@
 """The swarm process, as the simulator plays it: agent i is worker i."""
 
-from collections import defaultdict
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.placement._demand import Demand
 from shoal.placement._patches import Patch, place
 from shoal.placement._slot_agents import SlotAgents
-from shoal.placement._swarm_dispatch import SwarmDispatch
+from shoal.placement._swarm_dispatch import Run, SwarmDispatch
 from shoal.placement.settings import Settings
 from shoal.swarm import Behaviour, Foraging, Swarm
 from shoal.tasks.record import TaskRecord
@@ -42,6 +43,7 @@ class SimulatedSwarm:
         self._foraging = Foraging(self._swarm, behaviour, now=0.0, seed=settings.seed)
         self._agents = SlotAgents(workers, len(workers))
         self._workers = workers
+        self._living = list(workers)
         self._period = behaviour.decide_every
         self._frames = 0 if settings.still else round(self._period / self._swarm.motion.dt)
         self._now = 0.0
@@ -49,12 +51,77 @@ class SimulatedSwarm:
         self._allowance = float(_ROUNDS_AT_START)
         self._positions = self._swarm.positions
         self._distances: dict[Patch, NDArray[np.float64]] = {}
-        self._warm: dict[str | None, set[int]] = defaultdict(set)
-        self.dispatch = SwarmDispatch(self._credit)
+        self._swims = False
+        self._demand = Demand()
+        self._count_due = 0.0  # when the roles are next counted, if a task has begun or ended
+        self.dispatch = SwarmDispatch(self._note)
 
     def advance(self, now: float, waiting: Collection[TaskRecord]) -> None:
-        """Run the rounds of decisions that are due, and move the agents between them."""
+        """Do what the swarm process would have done since the last event."""
         self._now = now
+        if now >= self._count_due:
+            running = {worker.id: (worker.affinity,) for worker in self._living if worker.running}
+            self.dispatch.roles = self._demand.roles(self._living, running)
+            self._count_due = math.inf
+        if self._swims:
+            self._swim(now, waiting)
+
+    def on_offer(self, record: TaskRecord) -> None:
+        """Places matter only to tasks with no affinity, so nothing moves before the first."""
+        if record.affinity is None and not self._swims:
+            self._swims = True
+            self._swim(self._now, ())
+
+    def on_change(self) -> None:
+        """A task has begun or ended."""
+        if self._demand:
+            self._count_due = (self._now // self._period + 1) * self._period
+
+    def on_death(self, worker: int) -> None:
+        self._living.remove(self._workers[worker])
+        self.on_change()
+
+    def interested(self, idle: Mapping[int, float], record: TaskRecord | None) -> list[int]:
+        """The idle workers that may want a task that has just come, or any, longest idle first.
+
+        Only a short cut: it spares asking hundreds of workers to which nothing is open.
+        """
+        dispatch, found = self.dispatch, set[int]()
+        swarm_map, held = dispatch.swarm_map, []
+        own = (self._workers[i].affinity for i in idle)
+        for head in [record] if record and record.affinity is None else dispatch.heads(own):
+            if head.affinity is not None:
+                held.append(head)
+            elif len(found) < len(self._workers):
+                sight = swarm_map.sight(head, self._now) + 1e-9
+                seen = self._distances_to(swarm_map.patch(head)) <= sight
+                found.update(seen.nonzero()[0].tolist())
+        if held and idle:
+            wanted = {head.affinity for head in held}
+            for role in sorted(self._roles_of(idle), key=dispatch.roles.need):
+                need = dispatch.roles.need(role)
+                if all(dispatch.held_for(head, need, self._now) for head in held):
+                    break
+                wanted.add(role)
+            found.update(i for i in idle if self._workers[i].affinity in wanted)
+        return sorted(idle.keys() & found, key=idle.__getitem__)
+
+    def next_look(self, idle: Iterable[int]) -> float:
+        """Idle workers look at their pace. This is the seconds to the first look that may pay."""
+        dispatch, pace = self.dispatch, self.dispatch.patience
+        need = min(map(dispatch.roles.need, self._roles_of(idle)))
+        seconds = self._count_due - self._now
+        for head in dispatch.heads():
+            seconds = min(seconds, dispatch.held_for(head, need, self._now))
+            if seconds <= pace:
+                return pace
+        return pace * math.ceil(seconds / pace)
+
+    def _roles_of(self, workers: Iterable[int]) -> set[str | None]:
+        return {self._workers[i].affinity for i in workers}
+
+    def _swim(self, now: float, waiting: Collection[TaskRecord]) -> None:
+        """Run the rounds of decisions that are due, and move the agents between them."""
         if now < self._round_due:
             return
         cost = 1 + len(waiting) / _WAITING_PER_ROUND
@@ -73,30 +140,6 @@ class SimulatedSwarm:
         self._positions = np.array([swarm_map.places(worker.id, 1)[0] for worker in self._workers])
         self._distances.clear()
 
-    def on_idle(self, worker: int) -> None:
-        self._allowance += _ROUNDS_PER_TASK
-        self._warm[self._workers[worker].affinity].add(worker)
-
-    def interested(self, idle: Mapping[int, float], records: Iterable[TaskRecord]) -> list[int]:
-        """The idle workers that may want one of the tasks, longest idle first.
-
-        Only a short cut: it spares asking hundreds of workers that see nothing.
-        """
-        swarm_map = self.dispatch.swarm_map
-        found: set[int] = set()
-        for record in records:
-            sight = swarm_map.sight(record, self._now) + 1e-9
-            found.update(
-                (self._distances_to(swarm_map.patch(record)) <= sight).nonzero()[0].tolist()
-            )
-            if record.affinity is not None:
-                warm = self._warm[record.affinity]
-                warm -= {i for i in warm if self._workers[i].affinity != record.affinity}
-                found |= warm
-            if len(found) == len(self._workers):
-                break
-        return sorted(idle.keys() & found, key=idle.__getitem__)
-
     def _distances_to(self, patch: Patch) -> NDArray[np.float64]:
         if patch not in self._distances:
             offset = np.abs(self._positions - place(patch))
@@ -104,5 +147,8 @@ class SimulatedSwarm:
             self._distances[patch] = np.sqrt(offset[:, 0] ** 2 + offset[:, 1] ** 2)
         return self._distances[patch]
 
-    def _credit(self, worker: str, slot: int, reward: float) -> None:
-        self._agents.credit(self._foraging, worker, slot, reward, self._now)
+    def _note(self, run: Run) -> None:
+        self._demand.note(run, self._now)
+        if self._swims:
+            self._allowance += _ROUNDS_PER_TASK
+            self._agents.credit(self._foraging, run.worker, run.slot, run.reward, self._now)

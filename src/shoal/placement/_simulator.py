@@ -3,6 +3,7 @@
 Deciding and claiming take no time, and where workers would race, the longest idle wins.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -21,7 +22,7 @@ from shoal.plans.available_workers import AvailableWorkers
 from shoal.plans.progress import Progress, choose, remaining_paths
 from shoal.swarm import balance, entropy
 from shoal.tasks.dispatch import Dispatch
-from shoal.tasks.fleet.scoring import POLICIES
+from shoal.tasks.fleet.scoring import POLICIES, Scored
 from shoal.tasks.record import TaskRecord
 from shoal.tasks.worker_info import WorkerInfo
 
@@ -103,6 +104,12 @@ def _single_kind(plan: Plan, workers: int) -> tuple[Plan, AvailableWorkers]:
     return Plan(steps), AvailableWorkers.of([(["step"], workers)])
 
 
+def _policy(name: str, settings: Settings) -> Dispatch:
+    if name == "scored":
+        return Scored(wait=settings.affinity_wait, reach=settings.affinity_reach)
+    return POLICIES[name]()
+
+
 class _Simulation:
     """A discrete-event loop. A worker is known by its index."""
 
@@ -117,14 +124,16 @@ class _Simulation:
             WorkerInfo(f"{i:05}", names, concurrency=1) for i in range(settings.workers)
         ]
         self._swarm = SimulatedSwarm(self._workers, settings) if dispatch == "swarm" else None
-        self._policy: Dispatch = self._swarm.dispatch if self._swarm else POLICIES[dispatch]()
+        self._policy: Dispatch = (
+            self._swarm.dispatch if self._swarm else _policy(dispatch, settings)
+        )
         self._order = count()
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._idle: dict[int, float] = {i: next(self._order) for i in range(settings.workers)}
         self._running: dict[int, TaskRecord] = {}
         self._waiting: dict[str, TaskRecord] = {}
         self._tasks: dict[str, SimulatedTask] = {}
-        self._asking_again = False
+        self._asking_at = math.inf
         self._on_done: Callable[[str], None] = lambda _: None
         self._latencies: list[float] = []
         self._done = dict.fromkeys(self._idle, 0)
@@ -177,15 +186,14 @@ class _Simulation:
     def _offer(self, record: TaskRecord) -> None:
         self._waiting[record.id] = record
         self._policy.add(record)
-        self._place(self._swarm.interested(self._idle, [record]) if self._swarm else None)
+        if self._swarm:
+            self._swarm.on_offer(record)
+        self._place(self._swarm.interested(self._idle, record) if self._swarm else None)
 
     def _ask_again(self) -> None:
-        self._asking_again = False
-        if self._swarm:
-            heads = self._swarm.dispatch.heads()
-            self._place(self._swarm.interested(self._idle, heads))
-        else:
-            self._place(None)
+        if self.now == self._asking_at:  # or else an earlier time took its place
+            self._asking_at = math.inf
+            self._place(self._swarm.interested(self._idle, None) if self._swarm else None)
 
     def _place(self, asked: list[int] | None) -> None:
         """Ask those idle workers, or all, until none takes a task."""
@@ -196,10 +204,14 @@ class _Simulation:
             self._begin(*pair, peers=free if self._policy.consults_peers else ())
             if self._waiting:
                 free = [worker for worker in free if worker is not pair[0]]
-        patience = self._policy.patience
-        if self._waiting and self._idle and patience is not None and not self._asking_again:
-            self._asking_again = True
-            self._at(self.now + patience, self._ask_again)
+                if self._swarm and free and pair[1].affinity is not None:
+                    still_interested = set(self._swarm.interested(self._idle, None))
+                    free = [worker for worker in free if int(worker.id) in still_interested]
+        if self._waiting and self._idle and (patience := self._policy.patience) is not None:
+            when = self.now + (self._swarm.next_look(self._idle) if self._swarm else patience)
+            if when < self._asking_at:
+                self._asking_at = when
+                self._at(when, self._ask_again)
 
     def _begin(self, worker: WorkerInfo, record: TaskRecord, peers: Sequence[WorkerInfo]) -> None:
         number = int(worker.id)
@@ -211,6 +223,8 @@ class _Simulation:
         self._running[number] = record
         self._policy.remove(record)
         worker.begin(record, peers)
+        if self._swarm:
+            self._swarm.on_change()
         self._at(self.now + seconds, self._end, number, seconds)
 
     def _end(self, number: int, seconds: float) -> None:
@@ -229,11 +243,13 @@ class _Simulation:
         self._idle[number] = next(self._order)
         self._on_done(record.id)
         if self._swarm:
-            self._swarm.on_idle(number)
+            self._swarm.on_change()
         self._place([number] if self._swarm else None)
 
     def _die(self, worker: int) -> None:
         del self._done[worker]
         self._idle.pop(worker, None)
+        if self._swarm:
+            self._swarm.on_death(worker)
         if record := self._running.pop(worker, None):
             self._at(self.now + _RECOVERY_SECONDS, self._offer, record)

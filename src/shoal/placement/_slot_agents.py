@@ -61,7 +61,7 @@ class SlotAgents:
         count = len(self._places)
         reward, waited = [0.0] * count, [0.0] * count
         for record in waiting:
-            if record.kind in self._kinds:
+            if record.affinity is None and record.kind in self._kinds:
                 index = self._kinds[record.kind] * self._per_kind + swarm_map.patch(record)[1]
                 reward[index] += max(record.reward, 0.0)
                 waited[index] = max(waited[index], wall - record.ready_at)

@@ -1,7 +1,9 @@
 """Simulations as rows of settings and results, and the CSV file that collects them."""
 
 import csv
+import io
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -10,10 +12,11 @@ from typing import Any
 from shoal.errors import ShoalError
 from shoal.placement._simulator import Outcome, baselines, simulate, simulate_plan
 from shoal.placement._workload import SimulatedTask, poisson_tasks
-from shoal.placement.settings import MAX_WORKERS, Settings, names_of
+from shoal.placement.settings import DISPATCHES, MAX_WORKERS, Settings, names_of
 from shoal.plans import Plan
+from shoal.storage import atomic_write
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS = ("format", "input", "dispatch", *(setting.name for setting in fields(Settings)))
 RESULTS = (*(result.name for result in fields(Outcome)), "heft", "lower_bound")
 
@@ -48,7 +51,7 @@ class Experiment:
     def describe(self, dispatch: str, settings: Settings) -> Row:
         """Every setting, with None for those that have no effect on this run."""
         unused = names_of("arrivals") if self.work else []
-        unused += names_of("swarm") if dispatch != "swarm" else []
+        unused += [name for other in DISPATCHES if other != dispatch for name in names_of(other)]
         row = {"format": FORMAT, "input": self.name, "dispatch": dispatch} | asdict(settings)
         return row | dict.fromkeys(unused)
 
@@ -66,22 +69,26 @@ class ResultsCsv:
     """A CSV file that gains a line as each run ends, so that an interrupted sweep loses one."""
 
     _COLUMNS = (*SETTINGS, *RESULTS)
+    _FORMAT_1_COLUMNS = tuple(name for name in _COLUMNS if not name.startswith("affinity_"))
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._results: dict[tuple[str, ...], Row] = {}
-        with path.open("a+", encoding="utf-8", errors="replace", newline="") as file:
+        with path.open("a+", encoding="utf-8", errors="surrogateescape", newline="") as file:
             file.seek(0)
             text = file.read().removeprefix("\ufeff")
             if not text.strip():
                 csv.writer(file).writerow(self._COLUMNS)
                 return
             try:
-                self._read(text)
+                header, *lines = filter(any, csv.reader(text.strip().splitlines(keepends=True)))
+                self._read(header, lines)
             except (csv.Error, ValueError) as error:
                 raise ShoalError(f"{path}: {error}; name a new file") from None
             if not text.endswith(("\n", "\r")):
                 file.write("\r\n")
+        if tuple(header) == self._FORMAT_1_COLUMNS:
+            self._widen(header, lines)
 
     def find(self, described: Row) -> Row | None:
         """The latest run with just these settings."""
@@ -93,8 +100,9 @@ class ResultsCsv:
             csv.writer(file).writerow(_cell(row[column]) for column in self._COLUMNS)
         self._results[self._key(row)] = {name: row[name] for name in RESULTS}
 
-    def _read(self, text: str) -> None:
-        header, *lines = filter(any, csv.reader(text.strip().splitlines(keepends=True)))
+    def _read(self, header: list[str], lines: list[list[str]]) -> None:
+        if tuple(header) == self._FORMAT_1_COLUMNS:
+            return  # its runs were of other policies, and are not taken up
         if tuple(header) != self._COLUMNS:
             raise ValueError("its columns are not those that this Shoal's sweep writes")
         for line in lines:
@@ -104,6 +112,16 @@ class ResultsCsv:
                     raise ValueError("it was written by a newer Shoal")
                 results = {name: float(row[name]) if row[name] else None for name in RESULTS}
                 self._results[self._key(row)] = results
+
+    def _widen(self, header: list[str], lines: list[list[str]]) -> None:
+        """Give a file of format 1 the columns that it lacks."""
+        text, mode = io.StringIO(), self._path.stat().st_mode
+        writer = csv.DictWriter(text, self._COLUMNS)
+        writer.writeheader()
+        writer.writerows(dict(zip(header, line, strict=False)) for line in lines)
+        with atomic_write(self._path.resolve()) as file:
+            os.fchmod(file.fileno(), mode)
+            file.write(text.getvalue().encode(errors="surrogateescape"))
 
     @staticmethod
     def _key(row: Row) -> tuple[str, ...]:

@@ -1,29 +1,30 @@
 """Swarm dispatch and shadow mode as a worker runs them, over the board.
 
 Keys, under shoal.placement.BUS:
-    chart        the SwarmMap: where each slot's agent is; it outlives the swarm process
-    earned       [worker, slot, reward] for each task done, with history, for the swarm to credit
+    chart        the SwarmMap and the Roles; it outlives the swarm process
+    earned       a Run for each task done, with history, for the swarm to learn from
     shadow       how often the shadow policy agreed and differed
     differences  the latest of the differences, with history
 """
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, get_args
 
 from shoal.board import Transaction
 from shoal.errors import BoardFull, ShoalError
 from shoal.placement._patches import SwarmMap
+from shoal.placement._roles import Roles
 from shoal.placement._shadow import Comparison, Shadowed, Verdict
-from shoal.placement._swarm_dispatch import SwarmDispatch
+from shoal.placement._swarm_dispatch import Run, SwarmDispatch
 from shoal.tasks import TaskBus
 from shoal.tasks.dispatch import Dispatch, May, Pair
-from shoal.tasks.fleet.scoring import POLICIES
+from shoal.tasks.fleet.scoring import POLICIES, Scored
 from shoal.tasks.worker_info import WorkerInfo
 
-FORMAT = 1
+FORMAT = 2
 
 _EARNINGS_KEPT = 4096
 _DIFFERENCES_KEPT = 256
@@ -36,15 +37,24 @@ def key(bus: TaskBus, name: str) -> str:
     return f"shoal.placement.{bus.name}.{name}"
 
 
-def live_policy(bus: TaskBus, dispatch: str, shadow: str | None = None) -> Dispatch:
-    """What to give one `Worker` as its `dispatch`, with `shadow` deciding beside it."""
-    live = _policy(bus, dispatch)
+def live_policy(
+    bus: TaskBus,
+    dispatch: str,
+    shadow: str | None = None,
+    *,
+    scored: Callable[[], Scored] = Scored,
+) -> Dispatch:
+    """What to give one `Worker` as its `dispatch`, with `shadow` deciding beside it.
+
+    `scored` makes the policy of that name, where its settings are not the defaults.
+    """
+    live = _policy(bus, dispatch, scored)
     if shadow is None:
         return live
     bus.board.declare(key(bus, "differences"), history=_DIFFERENCES_KEPT)
     return Shadowed(
         live,
-        _policy(bus, shadow),
+        _policy(bus, shadow, scored),
         peers=_FreePeers(bus),
         report=lambda comparison: _count_comparison(bus, dispatch, shadow, comparison),
     )
@@ -59,12 +69,12 @@ def shadow_report(bus: TaskBus) -> dict[str, Any] | None:
     return tally | {"differences": [c._asdict() for c in kept if c.time >= tally["since"]]}
 
 
-def _policy(bus: TaskBus, name: str) -> Dispatch:
+def _policy(bus: TaskBus, name: str, scored: Callable[[], Scored]) -> Dispatch:
     if name == "swarm":
         return _BoardSwarmDispatch(bus)
     if name not in POLICIES:
         raise ValueError(f"no dispatch policy is called {name!r}: use fifo, scored or swarm")
-    return POLICIES[name]()
+    return scored() if name == "scored" else POLICIES[name]()
 
 
 class _FreePeers:
@@ -86,7 +96,7 @@ class _FreePeers:
 
 class _BoardSwarmDispatch(SwarmDispatch):
     def __init__(self, bus: TaskBus) -> None:
-        super().__init__(self._publish_reward)
+        super().__init__(self._publish_run)
         self._board = bus.board
         self._map_key = key(bus, "chart")
         self._earned_key = key(bus, "earned")
@@ -97,14 +107,15 @@ class _BoardSwarmDispatch(SwarmDispatch):
         self, free: Sequence[WorkerInfo], now: float, may: May = WorkerInfo.can
     ) -> Pair | None:
         if (version := self._board.version(self._map_key)) != self._version:
-            record = _read(self._board.get(self._map_key))
-            self.set_map(SwarmMap(**record) if record else SwarmMap())
+            chart = _read(self._board.get(self._map_key)) or {}
+            self.roles = Roles.unpack(chart.pop("roles")) if "roles" in chart else Roles()
+            self.set_map(SwarmMap(**chart))
             self._version = version
         return super().choose(free, now, may)
 
-    def _publish_reward(self, worker: str, slot: int, reward: float) -> None:
+    def _publish_run(self, run: Run) -> None:
         with _best_effort("a reward"):
-            self._board.set(self._earned_key, [worker, slot, reward])
+            self._board.set(self._earned_key, list(run))
 
 
 def _count_comparison(bus: TaskBus, live: str, shadow: str, comparison: Comparison) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from shoal.errors import ShoalError
+from shoal.tasks.fleet.scoring import AFFINITY_REACH_SECONDS
 
 DISPATCHES = ("fifo", "scored", "swarm")
 MAX_WORKERS = 10_000
@@ -32,6 +33,10 @@ class Settings:
     spread: float = _setting(0.0, 0, 3, "standard deviation of log speed", "workers")
     drift: float = _setting(0.0, 0, 0.95, "share by which speed swings each minute", "workers")
     deaths: float = _setting(0.0, 0, 0.99, "share that die, at random times", "workers")
+    affinity_wait: float = _setting(0.0, 0, 1e6, "seconds kept for a warm worker", "scored")
+    affinity_reach: float = _setting(
+        AFFINITY_REACH_SECONDS, 0, 1e6, "seconds of the queue that a warm task may pass", "scored"
+    )
     radius: float = _setting(110.0, 1, 1e4, "of sight; 800 agents share 2000 by 2000", "swarm")
     separation: float = _setting(1.8, 0, 100, "weight in the motion", "swarm")
     alignment: float = _setting(0.9, 0, 100, "weight in the motion", "swarm")

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 from shoal.tasks.dispatch import Dispatch
-from shoal.tasks.fleet.scoring import POLICIES
+from shoal.tasks.fleet.scoring import POLICIES, Scored
 
 SHORTEST_BEAT_SECONDS, LONGEST_BEAT_SECONDS = 2.5, 30.0
 
@@ -40,6 +40,12 @@ class Timing(NamedTuple):
 
 
 def policy_name(policy: Dispatch) -> str | None:
-    """Which built-in policy it is, or passes every choice to as its `wrapped`."""
-    kind = type(getattr(policy, "wrapped", policy))
+    """Which built-in policy it is, or passes every choice to as its `wrapped`.
+
+    A dispatcher has them only with their default settings.
+    """
+    policy = getattr(policy, "wrapped", policy)
+    if isinstance(policy, Scored) and not policy.has_defaults:
+        return None
+    kind = type(policy)
     return next((name for name, built_in in POLICIES.items() if kind is built_in), None)

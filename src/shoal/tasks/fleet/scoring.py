@@ -1,5 +1,6 @@
 """The "scored" dispatch policy, which weighs every free worker against the first ready tasks."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from shoal.tasks.dispatch import Dispatch, Fifo, May, Pair
@@ -8,60 +9,111 @@ from shoal.tasks.record import TaskRecord
 from shoal.tasks.worker_info import WorkerInfo
 
 NEAR_TIE = 0.05
-AFFINITY_REACH_SECONDS = 5.0  # how far behind the head a task may be, and go first by affinity
+# A backlog is worked off in runs of one affinity as long as the reach, so a short one thrashes.
+AFFINITY_REACH_SECONDS = 60.0
+REACH_PAST_PRIORITY_SECONDS = 5.0
 NEGLIGIBLE_SECONDS = 0.01
 
 
+class AffinityQueues(dict[str | None, ReadyQueue]):
+    """The ready tasks of each affinity that has any. None is never a key."""
+
+    def add(self, record: TaskRecord) -> None:
+        if record.affinity is not None:
+            if record.affinity not in self:
+                self[record.affinity] = ReadyQueue()
+            self[record.affinity].add(record)
+
+    def remove(self, record: TaskRecord) -> None:
+        if record.affinity in self:
+            self[record.affinity].remove(record)
+            if not self[record.affinity]:
+                del self[record.affinity]
+
+
+def is_within_reach(record: TaskRecord, first: float, top_priority: float, reach: float) -> bool:
+    """Whether a task may go before the one of rank `first`.
+
+    Tasks that come later are further behind, so only so many can pass it.
+    """
+    if record.priority < top_priority:
+        reach = min(reach, REACH_PAST_PRIORITY_SECONDS)
+    return rank(record) - first <= reach
+
+
 class Scored:
-    """The best pair by `score`, after those whose affinities match."""
+    """The best pair by `score`, after those whose affinities match.
+
+    A worker takes a task of its last affinity from up to `reach` seconds behind the head of the
+    queue. It gives that affinity up only for a task that has waited `wait` seconds, or has a
+    deadline.
+    """
 
     consults_peers = True
     patience: float | None = 0.05
 
-    def __init__(self) -> None:
+    def __init__(self, *, wait: float = 0.0, reach: float = AFFINITY_REACH_SECONDS) -> None:
+        for name, seconds in (("wait", wait), ("reach", reach)):
+            if not 0 <= seconds < math.inf:
+                raise ValueError(f"{name} must be a finite number of seconds, not {seconds!r}")
+        self._wait, self._reach = wait, reach
         self._queue = ReadyQueue()
-        self._by_affinity: dict[str, ReadyQueue] = {}
+        self._by_affinity = AffinityQueues()
+
+    @property
+    def has_defaults(self) -> bool:
+        return (self._wait, self._reach) == (0.0, AFFINITY_REACH_SECONDS)
 
     def add(self, record: TaskRecord) -> None:
         self._queue.add(record)
-        if record.affinity is not None:
-            if record.affinity not in self._by_affinity:
-                self._by_affinity[record.affinity] = ReadyQueue()
-            self._by_affinity[record.affinity].add(record)
+        self._by_affinity.add(record)
 
     def remove(self, record: TaskRecord) -> None:
         self._queue.remove(record)
-        if record.affinity in self._by_affinity:
-            queue = self._by_affinity[record.affinity]
-            queue.remove(record)
-            if not queue:
-                del self._by_affinity[record.affinity]
+        self._by_affinity.remove(record)
 
     def choose(
         self, free: Sequence[WorkerInfo], now: float, may: May = WorkerInfo.can
     ) -> Pair | None:
+        heads = [head for head in self._queue.heads() if any(may(w, head) for w in free)]
+        if not heads:
+            return None
+        first, top = rank(heads[0]), max(head.priority for head in heads)
+        warm = {
+            affinity: [
+                record
+                for record in self._by_affinity[affinity].heads()
+                if is_within_reach(record, first, top, self._reach)
+            ]
+            for affinity in ({worker.affinity for worker in free} if self._by_affinity else ())
+            if affinity in self._by_affinity
+        }
         pairs = [
             (worker, record)
-            for record in self._queue.heads()
-            for worker in free
+            for worker in (free if warm else ())
+            if worker.affinity in warm
+            for record in warm[worker.affinity]
             if may(worker, record)
+        ] or [
+            (worker, head)
+            for head in heads
+            for worker in self._open_to(head, free, now)
+            if may(worker, head)
         ]
-        if not pairs:
-            return None
-        first = rank(pairs[0][1])
-        warm = [
-            (worker, record)
-            for worker in free
-            if worker.affinity in self._by_affinity
-            for record in self._by_affinity[worker.affinity].heads(worker.kinds)
-            if rank(record) - first <= AFFINITY_REACH_SECONDS and may(worker, record)
-        ]
-        return _best(warm or pairs, first, now)
+        return _best(pairs, first, now) if pairs else None
 
     def finished(
         self, worker: WorkerInfo, record: TaskRecord, seconds: float, ok: bool, now: float
     ) -> None:
         pass
+
+    def _open_to(
+        self, record: TaskRecord, free: Sequence[WorkerInfo], now: float
+    ) -> Sequence[WorkerInfo]:
+        can_wait = record.affinity is not None and record.deadline is None
+        if can_wait and 0 <= now - record.ready_at < self._wait:
+            return [worker for worker in free if worker.affinity is None]
+        return free
 
 
 def _best(pairs: list[Pair], first: float, now: float) -> Pair:
