@@ -57,8 +57,10 @@ def _argument_errors(rule: Rule, config: Config) -> Iterator[tuple[str, str]]:
     value, urgency = (1.0 if isinstance(v, str) else v for v in (rule.value, rule.urgency))
     score = fast_score(value, urgency, disturbs=False, is_quiet=False)
     for name in rule.actions or rule.action_names:
-        if rule.learn and (lacking := _required(config.action[name])):
-            yield "learn", f"{name} needs {lacking[0]}, and a past case cannot give that"
+        action = config.action[name]
+        taken = (action.schema or {}).get("properties", {}).keys() - {action.event_name}
+        if rule.learn and taken:
+            yield "learn", f"{name} takes {min(taken)}, and a past case cannot give that"
     if lacking := _required(config.action[name := rule.action_names[0]]):
         needs = f"{name} needs {lacking[0]}, which only the model can give"
         if not doubt(rule, score, 0):

@@ -24,6 +24,7 @@ The task of an action that is behind goes by the sender too, and waits in the `_
 """
 
 import logging
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -33,15 +34,17 @@ from shoal.board import Encoded, Transaction, encode
 from shoal.decide.notice import Decision, abridged, size_of
 from shoal.errors import BoardFull
 from shoal.tasks.atomic import submit_with
+from shoal.throttle import LogThrottle
 from shoald.decision._sender import OutboxSender, open_bus
 from shoald.pipeline.settings import RuleSettings
-from shoald.process import rule_keys
+from shoald.process import approval_keys, rule_keys
 from shoald.process.context import Context
 
 log = logging.getLogger(__name__)
 
 PUBLISHED_BYTES = 4096  # about the most that a record takes in the history of decisions
 _PUBLISHED_CHARACTERS = 1000
+_ALERT_EVERY_SECONDS = 600.0
 _INPUT_LIMITS = (1000, 64, 4), (200, 16, 2), (40, 8, 2)  # characters, items and depth
 
 
@@ -52,6 +55,8 @@ def _shortened(record: dict[str, Any]) -> dict[str, Any]:
     shown = record | {"message": abridged(record["message"], _PUBLISHED_CHARACTERS)}
     for limits in _INPUT_LIMITS:
         shown["inputs"] = abridged(record["inputs"], *limits)
+        if "arguments" in record:
+            shown["arguments"] = abridged(record["arguments"], *limits)
         if size_of(shown) <= PUBLISHED_BYTES:
             break
     return shown
@@ -74,6 +79,14 @@ class Outbox:
         self._attach = {rule.name: set(rule.attach) for rule in rules if rule.attach}
         self._direct = {name for name, each in settings.deliveries.items() if each.is_direct}
         self._gated = {name for name, each in settings.deliveries.items() if each.action.approve}
+        # An agent is told of a hold, and a request for approval has an alert of its own.
+        self._losing = {
+            rule.name
+            for rule in rules
+            if rule.on == "each" and not rule.name.startswith(rule_keys.AGENT_RULE)
+            if not rule.name.endswith(approval_keys.RULE)
+        }
+        self._throttle = LogThrottle(_ALERT_EVERY_SECONDS)
         self._is_delivered = False  # the last commit has left nothing to publish or submit
         self._is_queued = False  # it has left something for the sender
 
@@ -192,8 +205,18 @@ class Outbox:
         if record["outcome"] == "act" and (wanted := self._attach.get(record["rule"])):
             for key in wanted - decision.extra.get("attached", {}).keys():
                 log.warning('%s: "%s" has no value to attach', record["rule"], key)
+        elif record["outcome"] == "held" and record["rule"] in self._losing and not decision.action:
+            self._report_loss(record)
         if self._context.dry_run:
             what = f"would run {decision.action}" if decision.action else record["outcome"]
             if decision.action in self._gated:
                 what = f"would wait for approval to run {decision.action}"
             log.info("%s: %s: %s (%s)", record["rule"], what, record["message"], record["reason"])
+
+    def _report_loss(self, record: dict[str, Any]) -> None:
+        """Nothing else tells of an event that its action's own limit holds, for good."""
+        rule, action, reason = record["rule"], record["action"], record["reason"]
+        is_by_limit = reason.startswith(f"{action} has ")
+        if is_by_limit and self._throttle.allows(time.monotonic(), rule):
+            what = f"{reason}, so it will not run for {rule}: {abridged(record['message'], 200)}"
+            self._context.alert(f"limit.{action}", f"{what} (`shoal why {rule}` lists any others)")

@@ -61,7 +61,7 @@ def compose(instance: RuleInstance, cause: CachedKey | None, score: float) -> No
     attached = {}
     for name, read in instance.attached.items():
         if (value := read()) is not UNKNOWN:
-            attached[name] = _pruned(value)
+            attached[name] = _carried(value)
     notice = Notice(
         rule.name,
         key,
@@ -90,8 +90,13 @@ def _add_event(notice: Notice, instance: RuleInstance, cause: CachedKey | None) 
         value = value.get("event", UNKNOWN) if isinstance(value, dict) else UNKNOWN
     elif value is not UNKNOWN and IT not in instance.compiled.event_keys:
         notice.inputs.setdefault(key, shown(value))
-    if value is not UNKNOWN:  # `_pruned` would lose the class that a dict stands in for
-        notice.event = [value if _is_shallow(value) else _pruned(value)]
+    if value is not UNKNOWN:
+        notice.event = [_carried(value)]
+
+
+def _carried(value: Any) -> Any:
+    """For a task. Pruning would make a plain dict of an object whose class this process lacks."""
+    return value if _is_shallow(value) else _pruned(value)
 
 
 def _is_shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
