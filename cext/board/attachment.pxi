@@ -68,6 +68,9 @@ cdef class Attachment:
     def epoch(self):
         return self.board.header.epoch
 
+    def trim(self):
+        c.board_trim(&self.board)
+
     def identity(self):
         succeed(self.name, c.board_join(&self.board))
         return self.board.self

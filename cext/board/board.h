@@ -302,6 +302,9 @@ static inline void board_prefetch_key(struct board *board, struct key key) {
 enum status board_allocate(struct board *, uint32_t length, heap_ref *, struct obstacle *);
 void heap_retire(struct board *, heap_ref);     /* Gives back a block that no write took over. */
 void board_tidy(struct board *, bool thorough); /* Does nothing if it would have to wait. */
+/* Gives the pages of free blocks back to the kernel. Only for a board whose file system has no size
+ * limit, since they are not reserved again before their next use. */
+void board_trim(struct board *);
 static inline uint8_t *board_payload(struct board *board, heap_ref ref) {
     return board->heap + (uint64_t)ref * HEAP_UNIT;
 }

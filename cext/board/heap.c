@@ -8,6 +8,9 @@
  * frees it, or keeps it in limbo while a view pins it. */
 #include "internal.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 enum { LOOK_AHEAD = 8, GROWTH_LEAST = (1 << 20) / HEAP_UNIT };
 
 /* Four bins to each power of two. */
@@ -246,6 +249,24 @@ enum status board_allocate(struct board *board, uint32_t length, heap_ref *ref,
                            struct obstacle *obstacle) {
     TRY(joined(board));
     return heap_allocate(board, length, USE_VALUE, ref, obstacle);
+}
+
+void board_trim(struct board *board) {
+    if (joined(board) != BOARD_OK || space_lock(board, &(struct obstacle){0}) != BOARD_OK)
+        return;
+    tidy_entries(board, KEEP_KEYS);
+    tidy_heap(board);
+    heap_collect(board);
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    heap_ref end = LOAD(board->header->heap_end, relaxed);
+    for (heap_ref ref = 1; ref < end; ref += board_block(board, ref)->units) {
+        struct block *block = board_block(board, ref);
+        uintptr_t from = ((uintptr_t)(block + 1) + page - 1) / page * page;
+        uintptr_t to = (uintptr_t)board_block(board, ref + block->units) / page * page;
+        if (block->state == BLOCK_FREE && from < to)
+            madvise((void *)from, to - from, MADV_REMOVE);
+    }
+    space_unlock(board);
 }
 
 void heap_rebuild(struct board *board) {

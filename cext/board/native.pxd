@@ -178,6 +178,7 @@ cdef extern from "board.h" nogil:
     status board_allocate(board *, uint32_t length, heap_ref *, obstacle *)
     void heap_retire(board *, heap_ref)
     void board_tidy(board *, bint thorough)
+    void board_trim(board *)
     uint8_t *board_payload(board *, heap_ref)
     block *board_block(board *, heap_ref)
 

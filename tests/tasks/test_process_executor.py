@@ -96,8 +96,10 @@ def test_the_original_exception_comes_with_its_remote_traceback(pool, error):
 def test_what_cannot_be_pickled_or_unpickled_fails_only_its_call(pool):
     assert "pickle" in str(pool.submit(lambda: 1).exception(20))
     assert "pickle" in str(pool.submit(open, os.devnull).exception(20))
-    assert isinstance(pool.submit(id, Unloadable()).exception(20), ValueError)
-    assert isinstance(pool.submit(Unloadable).exception(20), ValueError)
+    for future in pool.submit(id, Unloadable()), pool.submit(Unloadable):
+        with pytest.raises(BrokenProcessPool, match=r"cannot be unpickled \(ValueError") as raised:
+            future.result(20)
+        assert "not a number" in str(raised.value.__cause__)
     assert pool.submit(abs, -1).result(20) == 1
 
 
@@ -109,6 +111,20 @@ def test_arrays_are_writable_and_nobody_elses():
         pool.submit(remember, array).result(20)
         list(pool.map(np.sum, [np.zeros(1_000_000)] * 5))
         assert np.array_equal(pool.submit(recall).result(20), array)
+
+
+def test_a_result_is_mapped_and_outlives_the_executor_without_keeping_the_rest(monkeypatch):
+    monkeypatch.setattr("shoal.executor._pool.MOST_MAPPED_BYTES", 1 << 20)
+    with Executor(1) as pool:
+        board = pool._pool._board
+        file = os.dup(board._fd)
+        mapped, copied = (pool.submit(np.full, 1 << 18, n).result(20) for n in (7, 8))
+        assert pool.submit(len, np.zeros(40 << 20, "uint8")).result(20) == 40 << 20
+        eventually(lambda: 2 << 20 <= board.stats()["memory"]["pinned"] < 3 << 20)
+    with open(file):
+        assert os.fstat(file).st_blocks * 512 < 20 << 20
+    mapped[0] = copied[0] = 0
+    assert (mapped.sum(), copied.sum()) == (7 * (mapped.size - 1), 8 * (mapped.size - 1))
 
 
 def test_the_board_holds_few_of_many_large_calls_and_any_size_of_one(pool, monkeypatch):
@@ -126,7 +142,7 @@ def test_a_killed_worker_costs_a_retry_and_a_deadly_call_only_itself(pool, tmp_p
     with pytest.raises(BrokenProcessPool, match=r"3 attempts.*exited with 7"):
         deadly.result(20)
     assert list(others) == list(range(50))
-    for process in list(pool._pool.processes.values()):
+    for process in pool._processes.values():
         process.kill()
     assert pool.submit(abs, -1).result(20) == 1
 
@@ -159,9 +175,11 @@ def test_a_failed_initializer_breaks_the_pool():
 
 
 def test_workers_retire_after_max_tasks_per_child():
-    with Executor(1, multiprocessing.get_context("fork"), max_tasks_per_child=2) as pool:
-        pids = [each.result(20) for each in [pool.submit(os.getpid) for _ in range(6)]]
-    assert pids[::2] == pids[1::2] and len(set(pids)) == 3
+    with Executor(1, max_tasks_per_child=2) as pool:
+        pids = [each.result(20) for each in [pool.submit(os.getpid) for _ in range(4)]]
+    assert pids[::2] == pids[1::2] and len(set(pids)) == 2
+    with pytest.raises(ValueError, match="fork"):
+        Executor(1, multiprocessing.get_context("fork"), max_tasks_per_child=2)
 
 
 def test_asyncio_can_use_it_and_it_keeps_no_result(pool):

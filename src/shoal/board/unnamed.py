@@ -1,7 +1,6 @@
 """A board with no name, for one process and its children."""
 
 import ctypes
-import mmap
 import os
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from shoal.board import segment
 from shoal.board._base import Board
 from shoal.board._core import Attachment, Handle, adopt_methods, format_segment
+from shoal.board._core import copy_on_write as copy_on_write
 from shoal.board._shared import Blackboard
 
 NAME = "unnamed"
@@ -47,42 +47,12 @@ class UnnamedBoard(Blackboard):
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherit, (DupFd(self._fd),)
 
-    def copy_on_write(self, view: Any) -> memoryview | None:
-        """A writable twin of an array of bytes from `get`, which copies only the pages written.
-
-        None if the array is not a view of the board.
-        """
-        address = view.__array_interface__["data"][0]
-        if not hasattr(self, "_mappings"):
-            self._mappings = _mappings_of(self._fd)
-        for start, end, first in self._mappings:
-            if start <= address < end:
-                offset = first + address - start
-                lead = offset % mmap.ALLOCATIONGRANULARITY
-                twin = _Twin(
-                    self._fd, lead + len(view), access=mmap.ACCESS_COPY, offset=offset - lead
-                )
-                twin.view = view
-                return memoryview(twin)[lead:]
-        return None
-
-
-class _Twin(mmap.mmap):
-    view: Any  # which keeps the board from reusing the pages that have not been copied
+    def trim(self) -> None:
+        """Give its free memory back to the kernel, since one view keeps the whole file."""
+        self._attachment.trim()
 
 
 def _inherit(duplicate: Any) -> UnnamedBoard:
     fd = duplicate.detach()
     os.set_inheritable(fd, False)
     return UnnamedBoard(fd)
-
-
-def _mappings_of(fd: int) -> list[tuple[int, int, int]]:
-    """The start, end and file offset of each read-only mapping of the file in this process."""
-    inode, found = os.fstat(fd).st_ino, []
-    with open("/proc/self/maps", "rb") as maps:
-        for span, access, offset, _, number, *path in map(bytes.split, maps):
-            if access == b"r--s" and int(number) == inode and path[0] == b"/memfd:shoal":
-                start, end = span.split(b"-")
-                found.append((int(start, 16), int(end, 16), int(offset, 16)))
-    return found

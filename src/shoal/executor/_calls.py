@@ -1,7 +1,8 @@
-"""The calls of one executor, on its board. Each step is one transaction.
+"""The calls of one executor, on its board. Each step but `send` is one transaction.
 
     call.N      a call's message, from when it is sent until it ends or is withdrawn
-    last, next  the number of the last call sent, and of the next to be taken
+    next        the number of the next call to be taken
+    withdrawn   the highest number that was withdrawn, so that workers pass over the gaps
     worker.K    the number of the call that worker K is running, or IDLE or DOOMED; absent until
                 the worker has been initialized
     bulk        there for a moment after a call was sent with many others outstanding
@@ -16,16 +17,28 @@ outcome only if it is not. So a call that has ended is never cancelled, and the 
 in its place.
 """
 
-from shoal.board import Transaction
+from shoal.board import Board, Transaction
 from shoal.executor._messages import Message
 
 IDLE, DOOMED = 0, -1
 OUTCOMES = "outcomes"
 
 
-def send(number: int, message: Message, tx: Transaction) -> None:
-    tx.set(f"call.{number}", message)
-    tx.set("last", number)
+def send(board: Board, number: int, message: Message) -> None:
+    board.set(f"call.{number}", message)
+    # A worker becomes idle only while the next call is absent, so one of the two sees the other.
+    if board.get("idle"):
+        board.transact(_wake_one)
+
+
+def send_again(number: int, message: Message, tx: Transaction) -> None:
+    """Finish a `send` that may have been cut short at any point."""
+    if number >= tx.get("next", 1):
+        tx.set(f"call.{number}", message)
+        _wake_one(tx)
+
+
+def _wake_one(tx: Transaction) -> None:
     if idle := tx.get("idle"):
         tx.set(f"wake.{idle.pop()}", None)
         tx.set("idle", idle)
@@ -45,7 +58,7 @@ def take(worker: int, tx: Transaction) -> tuple[int, Message | None] | None:
     """The next call, whose message is None if it was withdrawn. With none, the worker is idle."""
     number = tx.get("next", 1)
     message = tx.get(f"call.{number}")
-    if message is None and number > tx.get("last", 0):
+    if message is None and number > tx.get("withdrawn", 0):
         if worker not in (idle := tx.get("idle", [])):
             tx.set("idle", [*idle, worker])
         return None
@@ -66,6 +79,7 @@ def withdraw(number: int, workers: list[int], tx: Transaction) -> tuple[bool, in
             return False, None
         tx.set(f"worker.{runner}", DOOMED)
     tx.delete(f"call.{number}")
+    tx.set("withdrawn", max(number, tx.get("withdrawn", 0)))
     return True, runner
 
 

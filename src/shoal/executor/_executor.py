@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from typing import Any, ParamSpec, TypeVar
 
 from shoal.executor._pool import CallFuture, PoolSettings, ProcessPool
@@ -53,6 +54,11 @@ class Executor(concurrent.futures.Executor):
         )
         if max_tasks_per_child is not None:
             _check_count("max_tasks_per_child", max_tasks_per_child)
+            if context.get_start_method(allow_none=False) == "fork":
+                raise ValueError(
+                    "max_tasks_per_child is incompatible with the 'fork' start method: "
+                    "give an mp_context of 'spawn' or 'forkserver'"
+                )
         self._max_workers = max_workers  # dask and others read this
         self._pool = ProcessPool(
             PoolSettings(
@@ -66,6 +72,11 @@ class Executor(concurrent.futures.Executor):
         )
         _pools.add(self._pool)
         weakref.finalize(self, self._pool.shut_down).atexit = False
+
+    @property
+    def _processes(self) -> dict[int | None, BaseProcess]:
+        """By pid. Programs use this part of ProcessPoolExecutor to signal or measure its workers."""
+        return {process.pid: process for process in list(self._pool.processes.values())}
 
     def __repr__(self) -> str:
         return f"<shoal.Executor of {self._max_workers} workers>"

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures.process import BrokenProcessPool, _RemoteTraceback
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -19,11 +19,11 @@ from shoal.board.unnamed import UnnamedBoard
 from shoal.errors import BoardClosed, BoardFull
 from shoal.executor import _calls, _worker
 from shoal.executor._calls import OUTCOMES
-from shoal.executor._messages import Message, discard, dump, load, part_keys, size_of
-from shoal.tasks.task import RemoteTraceback
+from shoal.executor._messages import Dumper, Message, cannot_load, discard, load, size_of
 
 # Calls past these limits wait in the parent, unpickled, unless a worker would have nothing to do.
 MOST_SENT, MOST_SENT_BYTES = 4096, 64 << 20
+MOST_MAPPED_BYTES = 256 << 20  # while results hold more of the board, further ones are copied
 LOOK_AT_WORKERS_SECONDS = 0.1
 NAP_SECONDS = 0.001
 COLLECT_SECONDS = 0.005  # how long a caller waits for its own outcome
@@ -87,7 +87,7 @@ class ProcessPool:
         self._last = 0  # the number of the last call sent
         self._seen = 0  # the version of the last outcome that anyone has read
         self._tended = 0  # and of the last that the thread has
-        self._part_keys, self._worker_numbers = part_keys("parent"), count(1)
+        self._dumper, self._worker_numbers = Dumper(self._board, "parent"), count(1)
         self._failed_starts = 0
         self._stopping = False
         self._broken: str | None = None
@@ -204,7 +204,7 @@ class ProcessPool:
             if future.call is None:  # it was cancelled
                 continue
             try:
-                future.message = dump(self._board, future.call, self._part_keys)
+                future.message = self._dumper.dump(future.call)
             except Exception as error:
                 if isinstance(error, BoardFull) and sent:  # those will make room
                     backlog.appendleft(future)
@@ -219,15 +219,14 @@ class ProcessPool:
 
     def _send(self, future: CallFuture[Any]) -> None:
         future.number = self._last = self._last + 1
-        call = future.number, future.message
+        call = future.number, future.message  # which another thread clears once it has ended
         try:
             self._sent[future.number] = future
             if future.number % BULK == 0 and len(self._sent) > BULK:
                 self._board.set("bulk", None, ttl=BULK_SECONDS)
-            self._board.transact(partial(_calls.send, *call))
+            _calls.send(self._board, *call)
         except BaseException:  # Ctrl-C: `shutdown` would wait for ever for a call that nobody has
-            if self._board.get("last") != future.number:
-                self._board.transact(partial(_calls.send, *call))
+            self._board.transact(partial(_calls.send_again, *call))
             raise
 
     def _take(self, number: int) -> CallFuture[Any] | None:
@@ -244,21 +243,28 @@ class ProcessPool:
         """False if another thread has done it."""
         if not (future := self._take(number)):
             return False
+        size = size_of(outcome)
         try:
-            value, traceback = load(self._board, outcome)
+            value, traceback = load(self._board, outcome, size > 0 and self._may_share())
             if traceback is not None:  # as `raise ... from` does, which a frozen class allows
-                BaseException.__setattr__(value, "__cause__", RemoteTraceback(traceback))
+                BaseException.__setattr__(value, "__cause__", _RemoteTraceback(f'\n"""\n{traceback}"""'))
         except BaseException as error:
-            error.add_note("raised while unpickling the outcome of a call")
-            future.set_exception(error)
+            broken = cannot_load("the call's outcome", error)
+            broken.__cause__ = error
+            future.set_exception(broken)
         else:
             if traceback is None:
                 future.set_result(value)
             else:
                 future.set_exception(value)
-        if not isinstance(outcome, bytes):
+        if size:
             discard(self._board, outcome)
         return True
+
+    def _may_share(self) -> bool:
+        """Results that are still mapped at shutdown are freed together, so they are bounded."""
+        mapped: int = self._board.stats(keys=False)["memory"]["pinned"]
+        return mapped - self._sent_bytes <= MOST_MAPPED_BYTES
 
     def _tend(self) -> None:
         try:
@@ -280,6 +286,7 @@ class ProcessPool:
                 process.terminate()
             process.join()
         self._board.delete(_worker.PARENT_KEY)
+        self._board.trim()
         self._board.close()
 
     def _tend_until_finished(self) -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
@@ -15,7 +15,7 @@ from typing import Any
 
 from shoal.board.unnamed import UnnamedBoard
 from shoal.executor import _calls
-from shoal.executor._messages import Message, dump, load, part_keys
+from shoal.executor._messages import Dumper, Message, cannot_load, load
 
 # A wait first spins for about as long as a wake-up takes, unless there is only one core.
 SPIN_SECONDS = 100e-6 if len(os.sched_getaffinity(0)) > 1 else 0.0
@@ -46,7 +46,8 @@ def work(
 
 
 def _serve(board: UnnamedBoard, me: int, most_calls: int | None) -> None:
-    keys, take, wake_key, done = part_keys(str(me)), partial(_calls.take, me), f"wake.{me}", 0
+    dumper = Dumper(board, str(me))
+    take, wake_key, done = partial(_calls.take, me), f"wake.{me}", 0
     while done != most_calls:
         if "bulk" in board and f"call.{board.get('next', 1)}" not in board:
             time.sleep(BULK_NAP_SECONDS)  # being woken for each call would slow their sender
@@ -57,25 +58,28 @@ def _serve(board: UnnamedBoard, me: int, most_calls: int | None) -> None:
                 return
             board.wait(wake_key, woken, None, SPIN_SECONDS)
         elif call[1] is not None:
-            _run(board, me, call[0], call[1], keys)
+            _run(board, me, call[0], call[1], dumper)
             done += 1
     board.transact(partial(_calls.retire, me))
 
 
-def _run(board: UnnamedBoard, me: int, number: int, call: Message, keys: Iterator[str]) -> None:
+def _run(board: UnnamedBoard, me: int, number: int, call: Message, dumper: Dumper) -> None:
     """The outcome is (result, None), or (exception, the text of its traceback).
 
     It is given before the arguments are dropped, since unmapping large ones takes a while.
     """
+    loaded = False
     try:
-        function, args, kwargs = load(board, call, board.copy_on_write)
-        outcome = dump(board, (function(*args, **kwargs), None), keys)
+        function, args, kwargs = load(board, call)
+        loaded = True
+        outcome = dumper.dump((function(*args, **kwargs), None))
     except BaseException as error:
         traceback = "".join(format_exception(error))
         try:
-            outcome = dump(board, (error, traceback), keys)
-        except Exception as unpicklable:
-            outcome = dump(board, (unpicklable, "".join(format_exception(unpicklable))), keys)
+            raised = error if loaded else cannot_load("the call", error)
+            outcome = dumper.dump((raised, traceback))
+        except Exception as why:
+            outcome = dumper.dump((why, "".join(format_exception(why))))
     if not board.transact(partial(_calls.finish, me, number, outcome)):
         signal.raise_signal(signal.SIGKILL)
 
