@@ -83,11 +83,11 @@ def check(path: Path) -> None:
 def set_aside(path: Path) -> Path:
     """Rename a damaged file to NAME.damaged, or NAME.damaged.2 and so on, and return that.
 
-    SQLite's side files go with it, so that they are not applied to the file that takes its place.
+    The side files of SQLite and of the journal go with it, and so stay with their database.
     """
     names = (f"{path.name}.damaged{f'.{n}' if n > 1 else ''}" for n in count(1))
     aside = next(each for each in map(path.with_name, names) if not each.exists())
-    for suffix in "-wal", "-shm", "-journal", "":
+    for suffix in "-wal", "-shm", "-journal", "-log", "-read", "":
         with suppress(FileNotFoundError):
             os.rename(f"{path}{suffix}", f"{aside}{suffix}")
     return aside
@@ -137,7 +137,12 @@ def atomic_write(path: Path, *, overwrite: bool = True) -> Iterator[BinaryIO]:
         (os.replace if overwrite else os.link)(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_RDONLY)
+    sync_directory(path.parent)
+
+
+def sync_directory(path: Path) -> None:
+    """Make the names in it outlive a power cut."""
+    directory = os.open(path, os.O_RDONLY)
     try:
         os.fsync(directory)
     finally:

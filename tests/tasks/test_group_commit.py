@@ -2,8 +2,8 @@
 
 import os
 import signal
-import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,6 +11,7 @@ import pytest
 
 from shoal import TaskBus
 from shoal.errors import BusFull
+from shoal.tasks._group_commit import POSTS_HELD
 from shoal.tasks._journal import Journal
 from tests.support import eventually
 
@@ -23,12 +24,13 @@ def bus(board, tmp_path):
 
 
 def on_disk(bus):
-    with closing(sqlite3.connect(bus.journal)) as db:
-        return {task_id for (task_id,) in db.execute("SELECT id FROM tasks")}
+    with closing(Journal(bus.journal, bus.name)) as journal, journal.locked():
+        return {record.id for record in journal.unfinished()}
 
 
 def posted(bus):
-    return len(bus.board.get_many(bus._keys.posted))
+    """How many posts have had no receipt."""
+    return len(bus.board.history(bus._keys.posted, bus.board[bus._keys.receipts][1]))
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def slow_disk(monkeypatch):
 
     disk, pid, original = Disk(), os.getpid(), Journal.write
     monkeypatch.setattr(Journal, "write", write)
-    monkeypatch.setattr("shoal.tasks._group_commit.LEAD_SECONDS", 30.0)
+    monkeypatch.setattr("shoal.tasks._group_commit.STALE_SECONDS", 30.0)
     yield disk
     disk.free.set()
 
@@ -59,7 +61,7 @@ def behind_a_sync(bus, disk, threads, calls):
     first = threads.submit(bus.submit, "k", id="first")
     eventually(lambda: disk.groups)
     futures = [threads.submit(call) for call in calls]
-    eventually(lambda: posted(bus) == len(calls))
+    eventually(lambda: posted(bus) == 1 + len(calls))
     return [first, *futures]
 
 
@@ -109,12 +111,53 @@ def test_another_process_takes_over_from_a_killed_leader(bus, forked, dies):
         original, Journal.write = Journal.write, write
         bus.submit("k", id="unacknowledged")
 
-    bus.board.set(bus._keys.crowded, None)
     forked(lead)
     bus.board.wait("leading", timeout=20)
     bus.submit("k", id="mine")
     assert "mine" in on_disk(bus)
-    assert [bus.claim("w", ["k"]).task.id, bus.claim("w", ["k"])] == ["mine", None]
+    on_board = [status.id for status in bus.tasks()]
+    assert set(on_board) <= on_disk(bus) and bus._store.head()[2] == len(on_board)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_leader_that_never_reaches_the_lock_holds_up_nobody_for_long(bus, forked, number):
+    def lead():
+        def locked(journal):
+            bus.board.set("leading", True)
+            os.kill(os.getpid(), number)
+
+        Journal.locked = locked
+        bus.submit("k", id="theirs")
+
+    forked(lead)
+    bus.board.wait("leading", timeout=20)
+    bus.submit("k", id="mine")
+    assert "mine" in on_disk(bus)
+
+
+def test_the_post_of_a_submitter_that_died_long_ago_is_not_accepted(bus, forked, monkeypatch):
+    def die():
+        Journal.locked = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        bus.submit("k", id="abandoned")
+
+    forked(die).join()
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    bus.submit("k", id="mine")
+    assert on_disk(bus) == {status.id for status in bus.tasks()} == {"mine"}
+
+
+def test_more_submitters_than_the_board_holds_posts_are_each_accepted_once(bus, slow_disk):
+    count = POSTS_HELD + 5
+    with ThreadPoolExecutor(count + 1) as threads:
+        futures = [threads.submit(bus.submit, "k")]
+        eventually(lambda: slow_disk.groups)
+        before = bus.board.version(bus._keys.posted)
+        futures += [threads.submit(bus.submit, "k") for _ in range(count)]
+        eventually(lambda: bus.board.version(bus._keys.posted) == before + count)
+        slow_disk.free.set()
+    assert on_disk(bus) == {future.result() for future in futures}
+    assert bus._store.head()[2] == count + 1
 
 
 def test_each_of_many_processes_finds_its_task_on_disk_and_no_task_is_doubled(bus, forked):

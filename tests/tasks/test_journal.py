@@ -1,3 +1,4 @@
+import errno
 import os
 import resource
 import signal
@@ -8,7 +9,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from shoal import Blackboard, BoardFull, LeaseLost, ShoalError, TaskBus, TaskFailed
+from shoal.storage import DamagedFile
 from shoal.tasks._journal import Journal
+from shoal.tasks._redo_log import BLOCK, FULL_SIZE, LARGEST_DATA
 from tests.support import eventually
 from tests.tasks.test_bus import claim, drain, forgotten
 
@@ -102,7 +105,8 @@ def test_what_was_refused_is_not_in_the_journal(board, path, reboot):
     assert drain(reboot()) == [1]
 
 
-def test_a_result_whose_lease_lapses_during_the_sync_is_taken_back(bus, reboot, monkeypatch):
+@pytest.mark.parametrize("size", [1, 3 * BLOCK, LARGEST_DATA])
+def test_a_result_whose_lease_lapses_during_the_sync_is_taken_back(bus, reboot, monkeypatch, size):
     task_id = bus.submit("k")
     lease, write = claim(bus), Journal.write
 
@@ -112,7 +116,7 @@ def test_a_result_whose_lease_lapses_during_the_sync_is_taken_back(bus, reboot, 
 
     with monkeypatch.context() as patch, pytest.raises(LeaseLost):
         patch.setattr(Journal, "write", lapse_and_write)
-        lease.complete("too late")
+        lease.complete("x" * size)
     assert reboot().status(task_id).state == "ready"
 
 
@@ -128,6 +132,110 @@ def test_a_kill_between_journal_and_board_leaves_one_result(bus, path, reboot, f
     forked(die_after_the_sync).join()
     claim(TaskBus(bus.board, journal=path)).complete("seen")
     assert reboot().result("t") == "seen"
+
+
+def test_tasks_of_every_size_keep_their_order_while_the_log_is_used_again(bus, path, reboot):
+    payloads = ["x" * size for size in (1, 2000, 15 * BLOCK, 14 * BLOCK)] * 10
+    payloads += ["y" * LARGEST_DATA, "z"]
+    for payload in payloads:
+        bus.submit("k", payload)
+    assert os.path.getsize(f"{path}-log") <= FULL_SIZE + LARGEST_DATA + BLOCK
+    assert drain(reboot()) == payloads
+
+
+def test_a_power_cut_may_set_the_lock_file_back_and_tear_the_last_write(bus, path, reboot):
+    bus.submit("k", 1)
+    lock = path.with_name("journal.db.lock")
+    stale = lock.read_bytes()
+    bus.submit("k", 2), bus.submit("k", "torn" * BLOCK)
+    lock.write_bytes(stale)
+    with open(f"{path}-log", "r+b") as log:
+        os.pwrite(log.fileno(), bytes(BLOCK), 3 * BLOCK)
+    reboot().submit("k", 3)
+    assert drain(reboot()) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("where", [0, 20])
+def test_damage_before_the_end_of_the_log_is_not_taken_for_its_end(bus, path, reboot, where):
+    bus.submit("k"), bus.submit("k")
+    with open(f"{path}-log", "r+b") as log:
+        os.pwrite(log.fileno(), b"damage", where)
+    with pytest.raises(DamagedFile, match=r"journal\.db-log is damaged"):
+        reboot()
+
+
+@pytest.mark.parametrize("step", ["write", "checkpoint"])
+def test_a_kill_before_the_lock_file_is_written_loses_no_later_task(bus, reboot, forked, step):
+    def die():
+        def publish(journal, position):
+            if any(position):
+                os.kill(os.getpid(), signal.SIGKILL)
+            original(journal, position)
+
+        if step == "write":
+            bus.submit("k", 2)  # which connects
+        original, Journal._publish = Journal._publish, publish
+        bus.submit("k", "unacknowledged")
+
+    def die_when_told():
+        bus.board.wait("go", timeout=20)
+        die()
+
+    child = forked(die_when_told)
+    bus.submit("k", 1)  # after the fork, so that this process stays connected
+    bus.board.set("go", None)
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    bus.submit("k", 3)
+    acknowledged = [each for each in drain(reboot()) if each != "unacknowledged"]
+    assert acknowledged == ([1, 2, 3] if step == "write" else [1, 3])
+
+
+def test_submit_returns_only_after_its_frame_is_synced(bus, path, monkeypatch):
+    synced, sync = [], os.fdatasync
+    log = path.with_name("journal.db-log")
+    monkeypatch.setattr(os, "fdatasync", lambda fd: synced.append(log.read_bytes()) or sync(fd))
+    assert bus.submit("k").encode() in synced[-1]
+
+
+def test_a_file_system_with_no_direct_io_will_do(board, path, reboot, monkeypatch):
+    def refuse_direct(name, flags, *mode, **options):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return original(name, flags, *mode, **options)
+
+    original = os.open
+    monkeypatch.setattr(os, "open", refuse_direct)
+    TaskBus(board, journal=path).submit("k", 1)
+    assert drain(reboot()) == [1]
+
+
+def test_results_that_were_read_still_give_way_after_a_reboot(board_name, path):
+    def boot(size):
+        return TaskBus(Blackboard(board_name, size=size), journal=path)
+
+    result = bytes(1 << 20)
+    with (bus := boot("64MiB")).board:
+        ids = bus.submit_many([("k", n) for n in range(20)])
+        for _ in ids:
+            claim(bus).complete(result)
+        for task_id in ids[2:]:
+            bus.result(task_id)
+    Blackboard.remove(board_name)
+    with (bus := boot("16MiB")).board:  # the newest would fill it
+        bus.board.set("weights", bytes(6 << 20))
+        assert [bus.result(task_id, 0) for task_id in ids[:2]] == [result] * 2
+        assert bus.dropped() == 0 and not bus.board.history(bus._keys.alerts)
+
+
+def test_reading_a_failure_does_not_mark_the_result_of_its_retry(bus, reboot):
+    task_id = bus.submit("k", attempts=1)
+    claim(bus).fail("why")
+    with pytest.raises(TaskFailed):
+        bus.result(task_id)
+    bus.retry(task_id)
+    claim(bus).complete(1)
+    assert bus._keys.read_ + task_id not in reboot().board
 
 
 def test_a_full_disk_refuses_the_task_and_spoils_nothing(bus, reboot, forked):

@@ -247,7 +247,9 @@ class ProcessPool:
         try:
             value, traceback = load(self._board, outcome, size > 0 and self._may_share())
             if traceback is not None:  # as `raise ... from` does, which a frozen class allows
-                BaseException.__setattr__(value, "__cause__", _RemoteTraceback(f'\n"""\n{traceback}"""'))
+                BaseException.__setattr__(
+                    value, "__cause__", _RemoteTraceback(f'\n"""\n{traceback}"""')
+                )
         except BaseException as error:
             broken = cannot_load("the call's outcome", error)
             broken.__cause__ = error

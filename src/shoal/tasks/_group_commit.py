@@ -1,114 +1,113 @@
 """Letting the submitters of journalled tasks share one sync, across threads and processes.
 
-1. Post   A submitter puts its record in a free `posted` key, which is ephemeral.
-2. Lead   Whoever gets the `leader` key submits all that is posted, as one update of the store. The
-          transaction that opens the tasks also replaces each record with a receipt.
-3. Wait   The others sleep until the leader has finished. One with no receipt then tries to lead.
+1. Post   A submitter adds its record to the history of `posted`, whose versions number the posts.
+2. Lead   Whoever gets the `leader` key waits for the journal's lock, gives up that key, and only
+          then collects the posts since the last receipt. It submits them as one update of the
+          store, whose transaction also adds a receipt: the first and last post that it accepted.
+3. Wait   The others know that the leader has yet to collect, and sleep until `synced` is written.
+          That comes after the lock is given up, or those who wake would preempt its holder.
 
-Those who wait keep the `crowded` key present. While it is absent, a submitter that gets the
-`leader` key posts nothing, and submits its own task alone.
-
-The store commits a transaction only after its sync, so a receipt means that the task is on
-disk. Nothing rests on there being one leader: the transaction checks that each record is still
-posted. A leader that is killed or paused loses the key, and another takes over.
+The store commits a transaction only after its sync, so a receipt means that the tasks are on disk.
+A post that the receipts pass over is never accepted later, and its submitter goes on alone.
+Nothing rests on there being one leader, since a receipt is written only if no other covers its
+posts. The key of a leader that is killed or paused lapses, and another takes over.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import dropwhile, starmap
+from typing import TYPE_CHECKING
 
-from shoal.board import Entry, Transaction
-from shoal.errors import BoardFull, ShoalError
+from shoal.board import Transaction
+from shoal.errors import BoardFull
+from shoal.tasks.keys import Keys
 from shoal.tasks.record import TaskRecord
 from shoal.tasks.store import Store
 
-LEAD_SECONDS = 1.0
-LOOK_AGAIN_SECONDS = 0.05  # for a leader that has died
-CROWDED_SECONDS = 0.1
-RECEIPT = True
+if TYPE_CHECKING:
+    from shoal.tasks._submission import TaskSubmitter
 
-# Opens those of the records that are new, unless more than so many tasks would be unfinished.
-Admit = Callable[[Transaction, list[TaskRecord], int], Sequence[TaskRecord]]
+POSTS_HELD = RECEIPTS_HELD = 64
+LEAD_SECONDS = LOOK_AGAIN_SECONDS = 0.05
+STALE_SECONDS = 1.0  # the submitter of an older post may be long dead
 
 
 class GroupCommit:
-    """For a board in shared memory, where an ephemeral key lasts exactly as long as its process."""
+    """For a board in shared memory. On Redis, the round trips would cost more than the syncs."""
 
-    def __init__(self, store: Store, admit: Admit) -> None:
+    def __init__(self, store: Store, submitter: "TaskSubmitter") -> None:
         self._store = store
         self._board = store.board
         self._keys = store.keys
-        self._admit = admit
+        self._submitter = submitter
 
-    def submit(self, record: TaskRecord, max_tasks: int) -> bool:
-        """False if the task was not accepted. Submitting it alone will then do so, or say why."""
-        if not self._board.version(self._keys.crowded) and self._become_leader():
-            try:
-                self._store.commit_journalled(lambda tx: self._admit(tx, [record], max_tasks))
-            finally:
-                self._step_down()
-            return True
-        if not (key := self._post([record.pack(), max_tasks])):
-            return False
-        try:
-            # A group's error need not be this task's: another may have had a lower limit.
-            with suppress(ShoalError):
-                self._await_receipt(key)
-        finally:
-            receipt = self._board.pop(key)
-        return receipt is RECEIPT
-
-    def _post(self, request: list[object]) -> str | None:
-        keys = self._keys.posted
-        first = threading.get_native_id()
-        with suppress(BoardFull):
-            for number in range(first, first + len(keys)):
-                key = keys[number % len(keys)]
-                if self._board.set_if_version(key, request, 0, ephemeral=True):
-                    return key
-        return None
-
-    def _await_receipt(self, key: str) -> None:
+    def submit(self, record: TaskRecord, is_named: bool, max_tasks: int) -> bool:
+        """False unless it is known to be accepted. Submit it alone then, under the same id."""
         board, keys = self._board, self._keys
-        while True:
-            rounds = board.version(keys.synced)
-            if board.get(key, RECEIPT) is RECEIPT:  # or it has been deleted
-                return
-            if self._become_leader():
-                try:
-                    return self._lead()
-                finally:
-                    self._step_down()
-            board.set_if_version(keys.crowded, None, 0, ttl=CROWDED_SECONDS)
-            with suppress(TimeoutError):
-                board.wait(keys.synced, rounds, LOOK_AGAIN_SECONDS)
+        try:
+            rounds = board.version(keys.synced) or self._prepare()
+            post = board.set(keys.posted, [record.pack(), is_named, max_tasks])
+            first = last = 0
+            while last < post:
+                if board.set_if_version(keys.leader, None, 0, LEAD_SECONDS):
+                    self._lead(post)
+                else:
+                    with suppress(TimeoutError):
+                        rounds = board.wait(keys.synced, rounds, LOOK_AGAIN_SECONDS).version
+                first, last = board.get(keys.receipts) or (post + 1, post)  # or it was cleared
+        except BoardFull:
+            return False
+        if first <= post:
+            return True
+        return any(first <= post <= last for _, (first, last), _, _ in board.history(keys.receipts))
 
-    def _become_leader(self) -> bool:
-        with suppress(BoardFull):
-            key = self._keys.leader
-            return bool(self._board.set_if_version(key, None, 0, LEAD_SECONDS, ephemeral=True))
-        return False
+    def _prepare(self) -> int:
+        board, keys = self._board, self._keys
+        board.declare(keys.posted, history=POSTS_HELD)
+        board.declare(keys.receipts, history=RECEIPTS_HELD)
+        board.set_if_version(keys.receipts, [1, 0], 0)
+        return board.set(keys.synced, None)
 
-    def _step_down(self) -> None:
-        with suppress(BoardFull, TimeoutError):  # the key lapses, and the others look again
-            self._board.delete(self._keys.leader)
-            self._board.set(self._keys.synced, None)
+    def _lead(self, own: int) -> None:
+        board, keys, submitter = self._board, self._keys, self._submitter
+        records: list[TaskRecord] = []
+        first, last, limit, has_names = own + 1, own, 0, False
 
-    def _lead(self) -> None:
-        group: list[tuple[Entry, TaskRecord]] = []
+        def collect() -> Sequence[TaskRecord]:
+            nonlocal records, first, last, limit, has_names
+            board.delete(keys.leader)
+            posts = board.history(keys.posted, board[keys.receipts][1])
+            last = posts[-1].version if posts else own
+            stale = time.time() - STALE_SECONDS
+            if posts := list(dropwhile(lambda each: each.time < stale, posts)):
+                packed, named, limits = zip(*[each.value for each in posts], strict=True)
+                limit, has_names = min(limits), any(named)
+                records = submitter.would_open([*starmap(TaskRecord, packed)], limit)
+            first = last + 1 - len(posts)
+            return records
 
         def admit(tx: Transaction) -> Sequence[TaskRecord]:
-            if not group:  # as late as can be, and then the same each time that this is run
-                entries = self._board.read_many(self._keys.posted).values()
-                group.extend(
-                    (e, TaskRecord(*e.value[0])) for e in entries if e.value is not RECEIPT
-                )
-            records, limits = [], []
-            for entry, record in group:
-                if (posted := tx.read(entry.key)) and posted.version == entry.version:
-                    tx.set(entry.key, RECEIPT, keep_ttl=True)  # which keeps its owner
-                    records.append(record)
-                    limits.append(entry.value[1])
-            return self._admit(tx, records, min(limits)) if records else ()
+            if not (_add_receipt(tx, keys, first, last) and records):
+                return ()
+            if has_names:  # a task that is not durable may have taken one, with no lock
+                return submitter.open_new(tx, records, limit)
+            submitter.open(tx, records, limit)
+            return records
 
-        self._store.commit_journalled(admit)
+        try:
+            self._store.commit_journalled(admit, expect=collect)
+        except Exception:  # which need not be every task's: one may have had a lower limit
+            board.delete(keys.leader)
+            board.transact(lambda tx: _add_receipt(tx, keys, last + 1, last))
+        board.set(keys.synced, None)
+
+
+def _add_receipt(tx: Transaction, keys: Keys, first: int, last: int) -> bool:
+    """False if some of those posts have been dealt with. `first` is past `last` to accept none."""
+    run_start, run_end = tx.get(keys.receipts, (1, 0))
+    if run_end >= min(first, last):
+        return False
+    # Joined to the last one if it can be, so that a submitter who wakes late still finds its own.
+    tx.set(keys.receipts, [run_start if first == run_end + 1 else first, last])
+    return True

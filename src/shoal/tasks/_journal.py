@@ -1,21 +1,34 @@
-"""The SQLite file that carries tasks over a reboot.
+"""The files that carry tasks over a reboot.
 
-Every use holds a lock on a file beside it, because SQLite before 3.51.3 can corrupt a WAL under
-concurrent writes and checkpoints. The same lock keeps the journal and the board in one order.
+    PATH        a SQLite database
+    PATH-log    the writes that the database does not have yet: see `_redo_log`
+    PATH-read   a line for each result that has been read since; never synced, and never locked
+    PATH.lock   locked for every other use; it holds the log's salt, and where its frames end
+
+A checkpoint moves the log and the lines into the database, in one transaction that also changes the
+salt. There is one before any query of tasks, when the log is full, and on connecting. The lock file
+is blanked while the log is being changed, so a process that is killed then causes one too.
+
+The lock keeps the journal and the board in one order. SQLite needs it as well, since before 3.51.3
+it can corrupt a WAL under concurrent writes and checkpoints.
 """
 
 import fcntl
+import json
 import os
 import sqlite3
+import struct
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shoal import storage
 from shoal.board import decode, encode
+from shoal.tasks._redo_log import FULL_SIZE, LARGEST_DATA, RedoLog
 from shoal.tasks.record import TaskRecord
 
 _TABLES = """
@@ -25,18 +38,28 @@ CREATE TABLE tasks (
     bus TEXT, id TEXT, expires REAL, ticket BLOB NOT NULL, blob BLOB, PRIMARY KEY (bus, id));
 CREATE INDEX tasks_by_expiry ON tasks (bus, expires) WHERE expires IS NOT NULL
 """  # The column `ticket` holds an encoded TaskRecord.
+_LOG_AND_READS = """
+CREATE TABLE log (salt BLOB NOT NULL);
+INSERT INTO log VALUES (randomblob(8));
+ALTER TABLE tasks ADD COLUMN is_read INTEGER NOT NULL DEFAULT 0
+"""  # Format 2 also has longer records, and reads the shorter ones.
 _SCHEMA = storage.Schema(
     "the journal",
-    migrations=(_TABLES, "SELECT 1"),  # the second has longer records, and reads the first's
+    migrations=(_TABLES, _LOG_AND_READS),
     pragmas="PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;",
     application_id=int.from_bytes(b"ShoJ"),
 )
-# A sync costs by the page. With an update in place and the partial index, each write changes two.
-_PUT = """INSERT INTO tasks VALUES (?, ?, ?, ?, ?) ON CONFLICT (bus, id)
-    DO UPDATE SET expires = excluded.expires, ticket = excluded.ticket, blob = excluded.blob"""
+# It takes a row, and then whether to keep the blob that is stored if the row has none.
+_PUT = """INSERT INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (bus, id) DO UPDATE SET
+    expires = ?3, ticket = ?4, blob = coalesce(?5, CASE WHEN ?7 THEN blob END), is_read = ?6"""
+_GET = "SELECT *, 0 FROM tasks WHERE bus = ? AND id = ?"
 _DELETE = "DELETE FROM tasks WHERE bus = ? AND id = ?"
+_MARK_READ = "UPDATE tasks SET is_read = 1 WHERE bus = ? AND id = ? AND expires = ?"
 
-Rows = dict[str, tuple[Any, ...] | None]
+_POSITION = struct.Struct("<8sQ")
+_BLANK = bytes(_POSITION.size)
+
+Undo = Callable[[], None]
 
 
 class Journal:
@@ -45,110 +68,211 @@ class Journal:
     def __init__(self, path: Path, bus: str) -> None:
         self.path = path
         self._bus = bus
-        self._connection: sqlite3.Connection | None = None
-        self._inode: int | None = None  # of the file that it is connected to
+        self._lock_path, self._paths = f"{path}.lock", (str(path), f"{path}-log")
+        self._lock = -1
+        self._position = _BLANK  # what the lock file holds
+        self._files: tuple[sqlite3.Connection, RedoLog] | None = None
+        self._inodes: list[int] | None = None  # of those
+        self._owner: tuple[bytes, str | None] = b"", None  # and the salt that it was read under
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with _no_fork:  # a child that shared the lock would keep it if this process were killed
-            lock = os.open(f"{self.path}.lock", os.O_RDONLY | os.O_CREAT, 0o666)
+            self._lock = lock = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if self._inode != _inode_of(self.path):  # it was set aside, or removed
+                self._position = os.read(lock, _POSITION.size)
+                if self._inodes != self._find_inodes():  # it was set aside, or removed
                     self.close()
+                yield
+            except sqlite3.Error:
                 with storage.translate_errors(self.path, _SCHEMA):
-                    yield
+                    raise
             finally:
                 os.close(lock)
 
     def close(self) -> None:
         with _no_fork:
-            if self._connection is not None:
-                self._connection.close()
-                self._connection = None
+            files, self._files = self._files, None
+            for file in files or ():
+                file.close()
 
     def check(self) -> None:
-        """Read the whole file, and raise DamagedFile if it is not sound."""
+        """Read the whole database, and raise DamagedFile if it is not sound."""
         storage.check(self.path)
 
     def owner(self) -> str | None:
         """The epoch of the board that the journal was last reconciled with."""
-        row = self._db.execute("SELECT epoch FROM owners WHERE bus = ?", (self._bus,)).fetchone()
-        return row[0] if row else None
+        db, _, salt, _ = self._open()
+        if self._owner[0] != salt:
+            row = db.execute("SELECT epoch FROM owners WHERE bus = ?", (self._bus,)).fetchone()
+            self._owner = salt, row[0] if row else None
+        return self._owner[1]
 
     def set_owner(self, epoch: str) -> None:
-        with self._db as db:
-            db.execute("INSERT OR REPLACE INTO owners VALUES (?, ?)", (self._bus, epoch))
+        db, log, _, _ = self._open()
+        self._checkpoint(db, log, (self._bus, epoch))
 
-    def write(self, records: Iterable[TaskRecord]) -> Rows:
-        """Store the tasks with one sync. Returns what `undo` needs."""
-        before: Rows = {}
-        with self._db as db:
-            for record in records:
-                key = self._bus, record.id
-                row = db.execute("SELECT * FROM tasks WHERE bus = ? AND id = ?", key).fetchone()
-                before[record.id] = row
-                blob = record.blob or (row[4] if row and record.spilled else None)
-                expires = None if record.ended is None else record.ended + record.keep
-                db.execute(_PUT, (*key, expires, encode(record.pack()), blob))
-        return before
+    def write(self, records: Iterable[TaskRecord]) -> Undo:
+        """Store the tasks with one sync. Only the last write can be undone, under the same lock."""
+        rows = [
+            (
+                self._bus,
+                t.id,
+                None if t.ended is None else t.ended + t.keep,
+                encode(t.pack()),
+                t.blob,
+                t.disposable,
+                t.spilled,
+            )
+            for t in records
+        ]
+        if sum([len(row[4]) for row in rows if row[4]]) > LARGEST_DATA:
+            return self._write_through(rows)
+        if len(data := encode(rows)) > LARGEST_DATA:
+            return self._write_through(rows)
+        db, log, salt, start = self._open()
+        if start >= FULL_SIZE:
+            salt, start = self._checkpoint(db, log), 0
+        self._publish(_BLANK)
+        try:
+            end = log.write(salt, start, data)
+        except OSError as error:
+            raise storage.StorageError(f"cannot use the journal {self.path}: {error}") from None
+        self._publish(_POSITION.pack(salt, end))
+        return partial(self._erase, log, salt, start)
 
-    def undo(self, before: Rows) -> None:
-        with self._db as db:
-            for task_id, row in before.items():
-                db.execute(_PUT if row else _DELETE, row or (self._bus, task_id))
+    def mark_read(self, record: TaskRecord) -> None:
+        """This needs no lock, and may be lost: the result then comes back as unread."""
+        line = json.dumps([self._bus, record.id, record.expires])
+        with suppress(OSError), open(f"{self.path}-read", "ab", buffering=0) as file:
+            file.write(f"\n{line}".encode())
 
     def unfinished(self) -> list[TaskRecord]:
         """In the order of submission, which no clock tells, nor a serial from an earlier boot."""
         return self._records("expires IS NULL ORDER BY rowid")
 
-    def finished(self, now: float, limit: int) -> list[TaskRecord]:
-        return self._records("expires > ? ORDER BY expires DESC LIMIT ?", now, limit)
+    def finished(self, now: float, is_read: bool, limit: int) -> list[TaskRecord]:
+        """The newest first."""
+        where = "expires > ? AND is_read = ? ORDER BY expires DESC LIMIT ?"
+        return self._records(where, now, is_read, limit)
+
+    def count_unread(self, now: float) -> int:
+        return int(self._select("count(*)", "expires > ? AND NOT is_read", now)[0])
+
+    def is_read(self, task_id: str) -> bool:
+        return any(self._select("is_read", "id = ?", task_id))
 
     def find(self, task_id: str) -> list[TaskRecord]:
         return self._records("id = ?", task_id)
 
     def blob(self, task_id: str) -> bytes | None:
-        query = "SELECT blob FROM tasks WHERE bus = ? AND id = ?"
-        blob: bytes | None = self._db.execute(query, (self._bus, task_id)).fetchone()[0]
+        blob: bytes | None = self._select("blob", "id = ?", task_id)[0]
         return blob
 
     def expired(self, now: float) -> list[str]:
-        query = "SELECT id FROM tasks WHERE bus = ? AND expires <= ?"
-        return [task_id for (task_id,) in self._db.execute(query, (self._bus, now))]
+        return self._select("id", "expires <= ?", now)
 
     def forget(self, task_ids: Iterable[str]) -> None:
-        self.undo(dict.fromkeys(task_ids))
+        with self._caught_up() as db:
+            db.executemany(_DELETE, ((self._bus, task_id) for task_id in task_ids))
 
     def memos(self) -> dict[str, Any]:
-        rows = self._db.execute("SELECT key, value FROM memos WHERE bus = ?", (self._bus,))
+        rows = self._open()[0].execute("SELECT key, value FROM memos WHERE bus = ?", (self._bus,))
         return {key: decode(value) for key, value in rows}
 
     def remember(self, key: str, value: object) -> None:
         row = self._bus, key, encode(value)
-        with self._db as db:
+        with self._open()[0] as db:
             db.execute("INSERT OR REPLACE INTO memos VALUES (?, ?, ?)", row)
 
     def _records(self, where: str, *values: object) -> list[TaskRecord]:
-        query = f"SELECT ticket FROM tasks WHERE bus = ? AND {where}"
-        return [
-            TaskRecord(*decode(row[0])) for row in self._db.execute(query, (self._bus, *values))
-        ]
+        return [TaskRecord(*decode(each)) for each in self._select("ticket", where, *values)]
 
-    @property
-    def _db(self) -> sqlite3.Connection:
-        if self._connection is None:
-            self._connection = storage.connect(self.path, _SCHEMA, check_same_thread=False)
-            self._inode = _inode_of(self.path)
+    def _select(self, column: str, where: str, *values: object) -> list[Any]:
+        query = f"SELECT {column} FROM tasks WHERE bus = ? AND {where}"
+        return [value for (value,) in self._caught_up().execute(query, (self._bus, *values))]
+
+    def _write_through(self, rows: list[Any]) -> Undo:
+        """What is too large for the log goes straight to the database."""
+        with self._caught_up() as db:
+            before = {row[:2]: db.execute(_GET, row[:2]).fetchone() for row in rows}
+            db.executemany(_PUT, rows)
+
+        def undo() -> None:
+            with db:
+                for key, row in before.items():
+                    db.execute(_PUT if row else _DELETE, row or key)
+
+        return undo
+
+    def _erase(self, log: RedoLog, salt: bytes, start: int) -> None:
+        self._publish(_BLANK)
+        log.erase(start)
+        self._publish(_POSITION.pack(salt, start))
+
+    def _caught_up(self) -> sqlite3.Connection:
+        db, log, _, end = self._open()
+        if end:
+            self._checkpoint(db, log)
+        return db
+
+    def _open(self) -> tuple[sqlite3.Connection, RedoLog, bytes, int]:
+        """The database, the log, its salt, and where its frames end."""
+        if self._files is None:
+            self._position = _BLANK  # the lock file is not synced, so a reboot may have set it back
+            db = storage.connect(self.path, _SCHEMA, check_same_thread=False)
+            self._files = db, RedoLog(Path(self._paths[1]))
+            self._inodes = self._find_inodes()
             _connected.add(self)
-        return self._connection
+        if self._position == _BLANK or len(self._position) < _POSITION.size:
+            self._checkpoint(*self._files)
+        salt, end = _POSITION.unpack(self._position)
+        return *self._files, salt, end
+
+    def _checkpoint(
+        self, db: sqlite3.Connection, log: RedoLog, owner: tuple[str, str] | None = None
+    ) -> bytes:
+        """Returns the new salt. A new owner goes with one, so that every process notices."""
+        self._publish(_BLANK)
+        with db:
+            frames = log.read(_salt_of(db))
+            for frame in frames:
+                db.executemany(_PUT, decode(frame))
+            db.executemany(_MARK_READ, self._take_read_marks())
+            if owner:
+                db.execute("INSERT OR REPLACE INTO owners VALUES (?, ?)", owner)
+            if frames or owner:
+                db.execute("UPDATE log SET salt = randomblob(8)")
+        self._publish(_POSITION.pack(salt := _salt_of(db), 0))
+        return salt
+
+    def _take_read_marks(self) -> list[Any]:
+        marks = []
+        with suppress(FileNotFoundError), open(f"{self.path}-read", "r+b", buffering=0) as file:
+            if lines := file.read():
+                file.truncate(0)
+            for line in lines.split(b"\n"):
+                with suppress(ValueError):  # a power cut may have torn it
+                    bus, task_id, expires = json.loads(line)
+                    marks.append((bus, task_id, expires))
+        return marks
+
+    def _publish(self, position: bytes) -> None:
+        self._position = _BLANK
+        os.pwrite(self._lock, position, 0)
+        self._position = position
+
+    def _find_inodes(self) -> list[int] | None:
+        try:
+            return [os.stat(path).st_ino for path in self._paths]
+        except FileNotFoundError:
+            return None
 
 
-def _inode_of(path: Path) -> int | None:
-    try:
-        return path.stat().st_ino
-    except FileNotFoundError:
-        return None
+def _salt_of(db: sqlite3.Connection) -> bytes:
+    salt: bytes = db.execute("SELECT salt FROM log").fetchone()[0]
+    return salt
 
 
 # A connection must not cross a fork: the child would believe that it held the parent's file locks.

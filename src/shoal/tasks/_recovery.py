@@ -83,23 +83,34 @@ def _adopt(store: Store, journal: Journal, unfinished: list[TaskRecord]) -> None
         board.set_if_version(key, value, 0)
     now = time.time()
     needed = {parent for record in unfinished for parent in record.after or ()}
-    recent = journal.finished(now, board.stats(keys=False)["max_keys"] // 2)
 
-    def put_back(records: list[TaskRecord], tx: Transaction) -> None:
+    def put_back(records: list[TaskRecord], is_read: bool, tx: Transaction) -> None:
         for record in unseen(tx, keys, records):
-            retain(tx, keys, record, record.id in needed or is_held(tx, keys, slug(record.id)), now)
+            held = record.id in needed or is_held(tx, keys, slug(record.id))
+            retain(tx, keys, record, held, now, is_read)
 
-    parents = [t for parent in needed for t in journal.find(parent) if t.ended is not None]
-    for records in _missing(store, journal, parents):
-        store.transact(partial(put_back, records))
-    left_out = 0
-    for records in _missing(store, journal, recent):  # the newest first
-        if store.evictor.has_room(len(records), sum(len(t.blob or b"") for t in records)):
-            store.transact(partial(put_back, records))
-        else:
-            left_out += len(records)
+    def put_back_newest(records: list[TaskRecord], is_read: bool) -> int:
+        """Returns how many did not fit. One that has been read takes a second key."""
+        left_out = 0
+        for some in _missing(store, journal, records):
+            size = sum(len(t.blob or b"") + len(t.result or b"") for t in some)
+            if store.evictor.has_room(len(some) * (1 + is_read), size):
+                store.transact(partial(put_back, some, is_read))
+            else:
+                left_out += len(some)
+        return left_out
+
+    for is_read in False, True:
+        ended = (t for parent in needed for t in journal.find(parent) if t.ended is not None)
+        parents = [t for t in ended if journal.is_read(t.id) == is_read]
+        for records in _missing(store, journal, parents):
+            store.transact(partial(put_back, records, is_read))
+    max_keys = board.stats(keys=False)["max_keys"]
+    unread = journal.finished(now, False, max_keys)
+    left_out = journal.count_unread(now) - len(unread) + put_back_newest(unread, False)
+    put_back_newest(journal.finished(now, True, (max_keys - len(unread)) // 2), True)
     if left_out:
-        message = f"{left_out:,} results in the journal {journal.path} do not fit on the board"
+        message = f"{left_out:,} unread results in {journal.path} do not fit on the board"
         alert(board, keys, "dropped", message)
 
     def name_journal(tx: Transaction) -> None:

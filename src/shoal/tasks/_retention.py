@@ -175,6 +175,8 @@ class FinishedTasks:
                 _mark_read(tx, keys, name, stored, ttl)
             return stored.held and stored.spilled
 
+        if record.durable and keys.read_ + name not in self._board:
+            self._store.journal_read(record)
         try:
             if self._store.evictor.reserve.spend(partial(self._board.transact, mark)):
                 self.retime([record.id])

@@ -33,7 +33,7 @@ class TaskSubmitter:
         self._cycles = CycleFinder(store.keys)
         self._fast = FastSubmit(store) if store.is_compiled else None
         is_local = isinstance(store.board, Blackboard)
-        self._group = GroupCommit(store, self.open_new) if is_local else None
+        self._group = GroupCommit(store, self) if is_local else None
         self._ended = 0  # at least this many tasks have ended
 
     def submit_one(self, record: TaskRecord) -> None:
@@ -49,6 +49,10 @@ class TaskSubmitter:
             name = slug(named)
         else:
             name = record.id = next(_identity.task_ids)
+            group = record.durable and self._store.head()[1] and self._group
+            if group:
+                is_accepted = group.submit(record, False, self._max_tasks)
+                return None if is_accepted else self.submit([record])
         key = keys.open_ + name
 
         def admit(tx: Transaction) -> bool:
@@ -63,7 +67,6 @@ class TaskSubmitter:
             return True
 
         if not self._store.transact(admit):
-            record.id = named
             self.submit([record])
 
     def submit(self, records: list[TaskRecord], fence: Fence | None = None) -> None:
@@ -89,8 +92,10 @@ class TaskSubmitter:
             if not named or unseen(store.board, self._keys, records):  # a repeat needs no room
                 store.evictor.make_room(len(records), size, new=True)
                 is_small = len(records) == 1 and not (fence or parents or size)
-                if is_small and self._share_sync(records[0]):
-                    return
+                if is_small and self._group and records[0].durable and store.head()[1]:
+                    if self._group.submit(records[0], bool(named), self._max_tasks):
+                        return
+                    named.add(records[0].id)
             if len(parents) > 1:
                 held = store.results.hold_blobs(parents)
             store.commit(admit, long=len(records) + len(parents) > LONG_BATCH)
@@ -98,11 +103,11 @@ class TaskSubmitter:
             if held:
                 store.results.retime(held)
 
-    def _share_sync(self, record: TaskRecord) -> bool:
-        """Whether it is a task for the journal, and has been accepted along with any others."""
-        if self._group is None or not (record.durable and self._store.head()[1]):
-            return False
-        return self._group.submit(record, self._max_tasks)
+    def would_open(self, records: list[TaskRecord], max_tasks: int) -> list[TaskRecord]:
+        """What `open_new` would return or raise, as the board stands."""
+        if new := unseen(self._store.board, self._keys, records):
+            self._check_limit(self._store.head()[2], len(new), max_tasks)
+        return new
 
     def open_one(self, tx: Transaction, record: TaskRecord) -> None:
         """`open_new`, for one task that has an id and is not durable."""
@@ -159,15 +164,8 @@ class TaskSubmitter:
         keys = self._keys
         _, journal, opened = tx.get(keys.head) or self._store.head()
         total = opened + len(records)
-        if limit is not None and (total - self._ended > limit or opened < self._ended):
-            # Read outside the transaction: the count only rises, and so cannot make this wrong.
-            self._ended = sum(self._store.board.get_many(keys.ended).values())
-            if total - self._ended > limit:
-                raise BusFull(
-                    f'the bus "{self._store.name}" has {opened - self._ended:,} unfinished tasks, '
-                    f"and no room for {len(records):,} more: let some finish, or raise max_tasks "
-                    f"from {limit:,}"
-                )
+        if limit is not None:
+            self._check_limit(opened, len(records), limit)
         for record in records:
             opened += 1
             record.serial = opened
@@ -181,6 +179,17 @@ class TaskSubmitter:
             pin(tx, keys, parents, time.time())
         tx.set(keys.head, [FORMAT, journal, total])
         tx.set(keys.bell, None)
+
+    def _check_limit(self, opened: int, more: int, limit: int) -> None:
+        if opened + more - self._ended > limit or opened < self._ended:
+            # Read outside the transaction: the count only rises, and so cannot make this wrong.
+            self._ended = sum(self._store.board.get_many(self._keys.ended).values())
+            if opened + more - self._ended > limit:
+                raise BusFull(
+                    f'the bus "{self._store.name}" has {opened - self._ended:,} unfinished tasks, '
+                    f"and no room for {more:,} more: let some finish, or raise max_tasks "
+                    f"from {limit:,}"
+                )
 
 
 def unseen(reader: Board | Transaction, keys: Keys, records: list[TaskRecord]) -> list[TaskRecord]:

@@ -13,9 +13,8 @@
     reserve.N     room that is kept back, so that a task can end on a full board
     blob.ID       a payload or result too large for the TaskRecord
     bell          written whenever there may be new work, to wake those who wait
-    posted.N      a task on its way to the journal, or a receipt for it: ephemeral
-    leader        there while one submitter journals those; `synced` is written as it finishes
-    crowded       there for a moment after a submitter has had to wait for the leader
+    posted        a history of tasks on their way to the journal; `receipts` says which got there
+    leader        there while a submitter is about to collect those; `synced` is written after
     attempts      a history of Attempts
     failures      the Attempts that failed their tasks for good; its reader declares a history
     damaged       why the journal cannot be read, once some process has found that it cannot
@@ -40,7 +39,6 @@ from shoal.board.spare import SPARE_
 
 FORMAT = 2  # 1 had no awaited, read, dropped or reserve keys, and shorter records
 SHARDS = 16
-MOST_POSTED = 64
 ATTEMPTS_HELD = 4096
 ALERTS_HELD = 64
 LONGEST_NAME = 24
@@ -66,9 +64,9 @@ class Keys:
         self.head = root + "head"
         self.ended = [f"{root}ended.{shard}" for shard in range(SHARDS)]
         self.bell = root + "bell"
-        self.posted = [f"{root}posted.{number}" for number in range(MOST_POSTED)]
+        self.posted = root + "posted"
+        self.receipts = root + "receipts"
         self.leader = root + "leader"
-        self.crowded = root + "crowded"
         self.synced = root + "synced"
         self.attempts = root + "attempts"
         self.failures = root + "failures"

@@ -20,7 +20,7 @@ from shoal.board import Blackboard, Board, Transaction
 from shoal.errors import BoardFull, BusFull, ShoalError
 from shoal.storage import DamagedFile
 from shoal.tasks._eviction import Evictor
-from shoal.tasks._journal import Journal, Rows
+from shoal.tasks._journal import Journal
 from shoal.tasks._retention import FinishedTasks
 from shoal.tasks.keys import ALERTS_HELD, ATTEMPTS_HELD, FORMAT, Keys
 from shoal.tasks.record import TaskRecord
@@ -70,7 +70,7 @@ class _NotJournalled(Exception):
         self.records = records
 
 
-def _states(records: list[TaskRecord]) -> list[tuple[str, str]]:
+def _states(records: Sequence[TaskRecord]) -> list[tuple[str, str]]:
     return [(record.id, record.state) for record in records]
 
 
@@ -150,24 +150,34 @@ class Store:
         return self.commit_journalled(update, transact)
 
     def commit_journalled(
-        self, update: Update, transact: Callable[[Update], Sequence[TaskRecord]] | None = None
+        self,
+        update: Update,
+        transact: Callable[[Update], Sequence[TaskRecord]] | None = None,
+        expect: Callable[[], Sequence[TaskRecord]] = tuple,
     ) -> Sequence[TaskRecord]:
-        """`commit`, for an update that is known to need the journal."""
+        """`commit`, for an update that is known to need the journal.
+
+        `expect` is called under the lock. If it foretells the durable records, that saves a run.
+        """
         transact = transact or self.transact
         with self.journal() as journal:
             self._prune(journal)
-            journalled: list[tuple[str, str]] = []
-            before: Rows = {}
+            records = expect()
             while True:
+                undo = journal.write(records) if records else lambda: None
                 try:
-                    return transact(partial(_if_journalled, update, journalled))
+                    return transact(partial(_if_journalled, update, _states(records)))
                 except _NotJournalled as attempt:
-                    journal.undo(before)
-                    before = journal.write(attempt.records)
-                    journalled = _states(attempt.records)
+                    undo()
+                    records = attempt.records
                 except Exception:  # but not Ctrl-C, which may have come after the commit
-                    journal.undo(before)
+                    undo()
                     raise
+
+    def journal_read(self, record: TaskRecord) -> None:
+        """Have a durable task's result count as read after a reboot too."""
+        if self.head()[1] is not None:
+            self._named_journal().mark_read(record)
 
     def remember(self, key: str) -> None:
         """Have a key's present value outlive a reboot, if there is a journal."""
@@ -178,16 +188,13 @@ class Store:
     @contextmanager
     def journal(self) -> Iterator[Journal]:
         """The bus's journal, locked."""
-        path = self.journal_path
-        assert path is not None, "only a bus with a journal has durable tasks"
-        if self._journal is None or self._journal.path != path:
-            self._journal = Journal(path, self.name)
+        journal = self._named_journal()
         try:
-            with (journal := self._journal).locked():
+            with journal.locked():
                 if journal.owner() not in (None, self.board.epoch):
                     raise ShoalError(
-                        f'the journal {path} has passed from board "{self.board.name}" to a newer '
-                        "board: open the board again, or give each board its own journal"
+                        f'the journal {journal.path} has passed from board "{self.board.name}" to '
+                        "a newer board: open the board again, or give each board its own journal"
                     )
                 yield journal
         except DamagedFile as error:
@@ -198,6 +205,13 @@ class Store:
     def _upgrade(self, tx: Transaction) -> None:
         tx.set(self.keys.head, [FORMAT, *tx.get(self.keys.head)[1:]])
         tx.set(self.keys.holds, None)  # it may have pins
+
+    def _named_journal(self) -> Journal:
+        path = self.head()[1]
+        assert path is not None, "only a bus with a journal has durable tasks"
+        if self._journal is None or str(self._journal.path) != path:
+            self._journal = Journal(Path(path), self.name)
+        return self._journal
 
     def _transact_exclusively(self, function: Callable[[Transaction], T]) -> T:
         with self.board.write_lock(self.keys.head):

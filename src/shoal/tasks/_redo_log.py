@@ -1,0 +1,99 @@
+"""The file that takes the journal's writes first, at the cost of one block and one sync each.
+
+A frame is a salt, a length, a checksum and its data, and starts a block of its own, so a torn write
+spoils no earlier one. The log is the frames from the start of the file that have the present salt.
+A new salt therefore empties it, and its blocks are used again, which syncs faster than an append.
+"""
+
+import errno
+import mmap
+import os
+import struct
+from pathlib import Path
+from zlib import crc32
+
+from shoal import storage
+
+BLOCK = 4096
+FIRST_SIZE, FULL_SIZE = 8 * BLOCK, 256 * BLOCK
+LARGEST_DATA = 64 << 10
+_HEADER = struct.Struct("<8sII")
+
+
+class RedoLog:
+    """Its user keeps writers apart, and knows the salt and where the frames end."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        flags = os.O_RDWR | os.O_CREAT
+        try:
+            descriptor = os.open(path, flags | os.O_DIRECT, 0o644)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which says that the file system has no direct I/O
+                raise
+            descriptor = os.open(path, flags, 0o644)
+        self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        self._buffer = _aligned(LARGEST_DATA + BLOCK)
+        self._size = 0  # at least
+
+    def close(self) -> None:
+        self._file.close()
+
+    def write(self, salt: bytes, start: int, data: bytes) -> int:
+        """Put a frame on disk, and return where the next one starts."""
+        frame = _HEADER.pack(salt, len(data), crc32(data)) + data
+        length = _whole_blocks(len(frame))
+        if start + length > self._size:
+            self._grow(start + length)
+        self._buffer[: len(frame)] = frame
+        self._write(memoryview(self._buffer)[:length], start)
+        return start + length
+
+    def erase(self, start: int) -> None:
+        """Take back the last frame."""
+        self._write(_aligned(BLOCK), start)
+
+    def read(self, salt: bytes) -> list[bytes]:
+        """The data of each frame. Only the last can be torn, so one after a gap means damage."""
+        content = _aligned(os.fstat(self._file.fileno()).st_size + BLOCK)
+        os.preadv(self._file.fileno(), [content], 0)
+        frames: list[bytes] = []
+        expected = 0
+        for start in range(0, len(content), BLOCK):
+            found, length, checksum = _HEADER.unpack_from(content, start)
+            if found != salt or start < expected:
+                continue
+            if start > expected:
+                raise storage.DamagedFile(
+                    f"{self._path} is damaged (at byte {expected}): move it away, and a new one "
+                    "is made"
+                )
+            data = content[start + _HEADER.size : start + _HEADER.size + length]
+            if length and crc32(data) == checksum:
+                frames.append(data)
+                expected += _whole_blocks(_HEADER.size + length)
+        return frames
+
+    def _grow(self, least: int) -> None:
+        size = os.fstat(self._file.fileno()).st_size // BLOCK * BLOCK
+        if size < least:
+            more = max(least, min(max(2 * size, FIRST_SIZE), FULL_SIZE)) - size
+            self._write(_aligned(more), size)
+            size += more
+        if not self._size:  # whoever made the file may have been killed before this
+            storage.sync_directory(self._path.parent)
+        self._size = size
+
+    def _write(self, blocks: memoryview | mmap.mmap, start: int) -> None:
+        if os.pwrite(self._file.fileno(), blocks, start) < len(blocks):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.fdatasync(self._file.fileno())
+
+
+def _whole_blocks(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def _aligned(size: int) -> mmap.mmap:
+    """Zeros, placed as direct I/O needs."""
+    return mmap.mmap(-1, _whole_blocks(size), flags=mmap.MAP_PRIVATE)
