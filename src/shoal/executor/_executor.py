@@ -75,7 +75,7 @@ class Executor(concurrent.futures.Executor):
 
     @property
     def _processes(self) -> dict[int | None, BaseProcess]:
-        """By pid. Programs use this part of ProcessPoolExecutor to signal or measure its workers."""
+        """By pid. Programs use this part of ProcessPoolExecutor to signal its workers."""
         return {process.pid: process for process in list(self._pool.processes.values())}
 
     def __repr__(self) -> str:
