@@ -247,9 +247,8 @@ class ProcessPool:
         try:
             value, traceback = load(self._board, outcome, size > 0 and self._may_share())
             if traceback is not None:  # as `raise ... from` does, which a frozen class allows
-                BaseException.__setattr__(
-                    value, "__cause__", _RemoteTraceback(f'\n"""\n{traceback}"""')
-                )
+                cause = _RemoteTraceback(f'\n"""\n{traceback}"""')  # type: ignore[arg-type]
+                BaseException.__setattr__(value, "__cause__", cause)
         except BaseException as error:
             broken = cannot_load("the call's outcome", error)
             broken.__cause__ = error
