@@ -39,8 +39,7 @@ CREATE TABLE tasks (
 CREATE INDEX tasks_by_expiry ON tasks (bus, expires) WHERE expires IS NOT NULL
 """  # The column `ticket` holds an encoded TaskRecord.
 _LOG_AND_READS = """
-CREATE TABLE log (salt BLOB NOT NULL);
-INSERT INTO log VALUES (randomblob(8));
+CREATE TABLE log (id INTEGER PRIMARY KEY, salt BLOB NOT NULL);
 ALTER TABLE tasks ADD COLUMN is_read INTEGER NOT NULL DEFAULT 0
 """  # Format 2 also has longer records, and reads the shorter ones.
 _SCHEMA = storage.Schema(
@@ -236,14 +235,15 @@ class Journal:
         """Returns the new salt. A new owner goes with one, so that every process notices."""
         self._publish(_BLANK)
         with db:
-            frames = log.read(_salt_of(db))
+            salt = _salt_of(db)
+            frames = log.read(salt) if salt else []
             for frame in frames:
                 db.executemany(_PUT, decode(frame))
             db.executemany(_MARK_READ, self._take_read_marks())
             if owner:
                 db.execute("INSERT OR REPLACE INTO owners VALUES (?, ?)", owner)
-            if frames or owner:
-                db.execute("UPDATE log SET salt = randomblob(8)")
+            if frames or owner or not salt:
+                db.execute("INSERT OR REPLACE INTO log VALUES (1, randomblob(8))")
         self._publish(_POSITION.pack(salt := _salt_of(db), 0))
         return salt
 
@@ -271,8 +271,9 @@ class Journal:
 
 
 def _salt_of(db: sqlite3.Connection) -> bytes:
-    salt: bytes = db.execute("SELECT salt FROM log").fetchone()[0]
-    return salt
+    """Empty until the first checkpoint."""
+    row = db.execute("SELECT salt FROM log").fetchone()
+    return bytes(row[0]) if row else b""
 
 
 # A connection must not cross a fork: the child would believe that it held the parent's file locks.
