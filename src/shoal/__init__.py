@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from shoal.swarm import Swarm
     from shoal.tasks import (
         BatchFunction,
+        DeadlinePassed,
         Lease,
         LeaseLost,
         Permanent,
@@ -68,6 +69,7 @@ __all__ = [
     "Change",
     "Conflict",
     "ContractError",
+    "DeadlinePassed",
     "Deadlock",
     "Entry",
     "Executor",

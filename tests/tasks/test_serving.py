@@ -1,9 +1,13 @@
 """A model behind impatient callers: what a cancel, a crash or a slow start costs the others."""
 
 import asyncio
+import os
+import shutil
 import subprocess
+import sys
 import threading
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -159,3 +163,17 @@ def test_an_async_batch_is_cancelled_with_its_last_task(bus, working):
     eventually(last.running)
     assert first.cancel() and not stopped.wait(0.4)
     assert last.cancel() and stopped.wait(20)
+
+
+def test_the_example_answers_requests_and_streams_a_job(tmp_path, board_name):
+    example = Path(__file__).parents[2] / "examples/modelserver"
+    shutil.copy(example / "service.py", tmp_path)
+    config = (example / "shoal.toml").read_text().replace('name = "modelserver"', "")
+    with Daemon(tmp_path, board_name, config):
+        client = [sys.executable, example / "client.py"]
+        output = subprocess.check_output(
+            client, env=os.environ | {"SHOAL_BOARD": board_name}, text=True, timeout=30
+        )
+    lines = output.splitlines()
+    assert [line.split()[0] for line in lines] == ["200", "200", "422", "200", "a.txt", "b.txt"]
+    assert lines[0] == lines[1] != lines[3]

@@ -17,7 +17,7 @@ from shoal.decide import own_functions
 from shoal.decide.policy import Signature
 from shoal.errors import ShoalError
 from shoal.tasks import TaskBus, TaskFuture
-from shoal.tasks.function import BatchDecorator, TaskDecorator, TaskFunction, TaskOptions
+from shoal.tasks.function import BatchDecorator, Key, TaskDecorator, TaskFunction, TaskOptions
 from shoald import config
 from shoald.app._document import (
     DocumentWriter,
@@ -183,6 +183,14 @@ class App(Declarer):
     def task(
         self, function: Callable[P, TaskFuture[R]], /
     ) -> TaskFunction[P, R, TaskFuture[R]]: ...
+    @overload
+    def task(
+        self, function: Callable[P, list[TaskFuture[R]]], /
+    ) -> TaskFunction[P, list[R], list[TaskFuture[R]]]: ...
+    @overload
+    def task(
+        self, function: Callable[P, dict[Key, TaskFuture[R]]], /
+    ) -> TaskFunction[P, dict[Key, R], dict[Key, TaskFuture[R]]]: ...
     @overload
     def task(self, function: Callable[P, R], /) -> TaskFunction[P, R, R]: ...
     @overload

@@ -80,8 +80,9 @@ def _handlers(provider: BusProvider, name: str, spec: WorkerConfig) -> dict[str,
     if name == ACTIONS_POOL:
         deliveries, marks = provider.settings.deliveries, TaskMarks()
         return {kind: _action_handler(context, deliveries[kind], marks) for kind in spec.handlers}
+    in_hive = provider.settings.in_hive
     return {
-        kind: resolve_handler(call, context.directory, context.board.name, provider.settings.in_hive)
+        kind: resolve_handler(call, context.directory, context.board.name, in_hive)
         for kind, call in spec.handlers.items()
     }
 

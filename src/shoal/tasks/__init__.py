@@ -13,6 +13,7 @@ from shoal.tasks._lease import Lease
 from shoal.tasks.bus import TaskBus
 from shoal.tasks.function import BatchFunction, TaskFunction
 from shoal.tasks.task import (
+    DeadlinePassed,
     LeaseLost,
     Permanent,
     ResultDropped,
@@ -25,6 +26,7 @@ from shoal.tasks.worker import Worker
 
 __all__ = [
     "BatchFunction",
+    "DeadlinePassed",
     "Lease",
     "LeaseLost",
     "Permanent",

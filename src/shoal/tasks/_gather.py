@@ -19,6 +19,10 @@ class ResultOfTask:
         """The epoch of its board, and the name of its bus."""
         raise NotImplementedError
 
+    def _hand_over(self) -> None:
+        """A handler has returned it, so its task is wanted only if the handler's task waits."""
+        raise NotImplementedError
+
     def result(self, timeout: float | None = None) -> Any:
         raise NotImplementedError
 
@@ -39,6 +43,16 @@ def tree_of(value: Any, leaf: Callable[[ResultOfTask], Tree]) -> Tree:
     if type(value) is dict:
         return ["dict", list(value), [tree_of(member, leaf) for member in value.values()]]
     return [type(value).__name__, [tree_of(member, leaf) for member in value]]
+
+
+def places(tree: Tree, path: str = "") -> Iterator[tuple[str, str]]:
+    """The id of each task in the tree, and its place, such as "['pages'][3]"."""
+    if tree[0] == "task":
+        yield tree[1], path
+    elif tree[0] != "value":
+        keys = tree[1] if tree[0] == "dict" else range(len(tree[-1]))
+        for key, node in zip(keys, tree[-1], strict=True):
+            yield from places(node, f"{path}[{key!r}]")
 
 
 def assemble(tree: Tree, result_of: Callable[[str], Any]) -> Any:

@@ -1,14 +1,17 @@
 """The right to run one task, for a while."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from shoal.board import encode
 from shoal.tasks._core import LeaseFields
 from shoal.tasks._failure import Failure
-from shoal.tasks._gather import futures_in
+from shoal.tasks._gather import ResultOfTask, futures_in
 from shoal.tasks._transitions import backoff, lease_lost
 from shoal.tasks._validation import duration, number
+from shoal.tasks.store import TRANSIENT_ERRORS
+from shoal.tasks.task import LeaseLost
 
 
 class Lease(LeaseFields):
@@ -34,9 +37,9 @@ class Lease(LeaseFields):
         try:
             encoded = encode(result)
         except TypeError:
-            if not any(futures_in(result)):
+            if not (futures := list(futures_in(result))):
                 raise
-            self._transitions.defer(self._record, result)
+            self._defer(result, futures)
         else:
             self._transitions.complete(self._record, encoded)
         if self._on_ran:
@@ -60,9 +63,23 @@ class Lease(LeaseFields):
         """Put the task back for later, using no attempt."""
         self._release("postponed", None, duration("seconds", seconds, number))
 
+    def _defer(self, result: Any, futures: list[ResultOfTask]) -> None:
+        try:
+            self._transitions.defer(self._record, result)
+        except LeaseLost:
+            _hand_over(futures)
+            raise
+        _hand_over(futures)
+
     def _put_back(self) -> None:
         """`postpone`, to the place in the queue that it had."""
         self._release("postponed", None, min(0.0, self._record.ready_at - time.time()))
 
     def _release(self, outcome: str, error: Failure | None, pause: float | None) -> None:
         self._transitions.release(self._record.id, self._record.revision, outcome, error, pause)
+
+
+def _hand_over(futures: list[ResultOfTask]) -> None:
+    with suppress(*TRANSIENT_ERRORS):  # Their tasks then run on, which is only wasteful.
+        for future in reversed(futures):  # A later one may depend on an earlier.
+            future._hand_over()

@@ -29,19 +29,16 @@ from shoal.tasks._cycles import CycleFinder
 from shoal.tasks._eviction import ResultsHeld
 from shoal.tasks._failure import Failure
 from shoal.tasks._fleet_interface import Deferred
-from shoal.tasks._gather import ResultOfTask, Tree, assemble, tree_of
+from shoal.tasks._gather import ResultOfTask, Tree, assemble, places, tree_of
 from shoal.tasks._retention import is_held, pin, retain, unpin
 from shoal.tasks.keys import SHARDS, slug
-from shoal.tasks.record import TaskRecord, attempt_of
+from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord, attempt_of
 from shoal.tasks.store import Fence, Store, Update, check_fence
-from shoal.tasks.task import LeaseLost, Task
+from shoal.tasks.task import LeaseLost, Task, UnknownTask
 from shoal.tasks.worker_info import WorkerInfo, name_of
 
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 60.0
-
-# The stored reasons of a task that ends unstarted on its own account, and not a dependency's.
-CANCELLED, DEADLINE_PASSED = "it was cancelled", "its deadline passed"
 
 Reserve = Callable[[Transaction, TaskRecord, float], None]
 
@@ -207,9 +204,27 @@ class Transitions:
         self, task_id: str, fence: Fence | None = None, reason: str = CANCELLED
     ) -> TaskRecord | None:
         """None if it had already ended."""
+        if record := self._cancel(task_id, fence, reason, if_unwanted=False):
+            self._follow_up(record, None)
+        return record
+
+    def cancel_unwanted(self, task_ids: Sequence[str]) -> None:
+        """Cancel those that no future or task waits for, and so on for their children."""
+        left = list(task_ids)
+        while left:
+            with suppress(UnknownTask):
+                if record := self._cancel(left.pop(), None, CANCELLED, if_unwanted=True):
+                    self._retime_after(record)
+                    left += record.children
+
+    def _cancel(
+        self, task_id: str, fence: Fence | None, reason: str, if_unwanted: bool
+    ) -> TaskRecord | None:
         name = slug(task_id)
 
         def cancel(tx: Transaction) -> Sequence[TaskRecord]:
+            if if_unwanted and is_held(tx, self._keys, name):
+                return ()
             if fence:
                 check_fence(tx, fence)
             if values := tx.get(self._keys.open_ + name):
@@ -220,10 +235,7 @@ class Transitions:
                 raise self._store.unknown(task_id)
             return ()
 
-        for record in self._store.commit(cancel, ending=True):
-            self._follow_up(record, None)
-            return record
-        return None
+        return next(iter(self._store.commit(cancel, ending=True)), None)
 
     def settle(self, task_id: str, dead: int | None = None, cause: str | None = None) -> None:
         """End an attempt or a task whose lease has lapsed, deadline passed or dependency failed,
@@ -261,7 +273,7 @@ class Transitions:
             elif parent := self._failed_parent(tx, record):
                 outcome = "dropped"
                 self._end_attempt(
-                    tx, record, outcome, _inherited_failure(parent), None, parent.state
+                    tx, record, outcome, _inherited_failure(record, parent), None, parent.state
                 )
             else:
                 gathering = record if record.gather else None
@@ -371,7 +383,7 @@ class Transitions:
                 return ()
             if parent := self._failed_parent(tx, stored):
                 self._end_attempt(
-                    tx, stored, "dropped", _inherited_failure(parent), None, parent.state
+                    tx, stored, "dropped", _inherited_failure(stored, parent), None, parent.state
                 )
             elif why:
                 self._end_attempt(tx, stored, "dropped", why, None)
@@ -398,15 +410,20 @@ class Transitions:
     def _follow_up(self, record: TaskRecord, outcome: str | None) -> None:
         """What may be left undone, if the process dies or the board is full."""
         if record.ended is not None:
-            if record.after:
-                self._store.results.retime(record.after)
-            if record.payload is None and record.state != "done":
-                self._store.results.retime([record.id])
+            self._retime_after(record)
         try:
             if outcome:
                 self._observe(record, outcome)
+            if record.gather and record.state in ("failed", "cancelled"):
+                self.cancel_unwanted(record.children)
         except BoardFull:
             pass
+
+    def _retime_after(self, ended: TaskRecord) -> None:
+        if ended.after:
+            self._store.results.retime(ended.after)
+        if ended.payload is None and ended.state != "done":
+            self._store.results.retime([ended.id])
 
     def _failed_parent(self, tx: Transaction, record: TaskRecord) -> TaskRecord | None:
         found = tx.get_many([self._keys.done(parent) for parent in record.after or ()])
@@ -481,8 +498,15 @@ class Transitions:
             unpin(tx, keys, record.after)
 
 
-def _inherited_failure(parent: TaskRecord) -> Failure:
-    return Failure(_inherited_reason(parent), parent.exception, parent.traceback)
+def _inherited_failure(record: TaskRecord, parent: TaskRecord) -> Failure:
+    if record.gather and parent.id in record.children:
+        tree = decode(record.gather[1], opaque=True)
+        place = next(place for child, place in places(tree) if child == parent.id)
+        ended = "was cancelled" if parent.state == "cancelled" else f"failed: {parent.error}"
+        reason = f"its child{place} ({parent.kind}, task {parent.id}) {ended}"
+    else:
+        reason = _inherited_reason(parent)
+    return Failure(reason, parent.exception, parent.traceback)
 
 
 def _inherited_reason(parent: TaskRecord) -> str:

@@ -4,13 +4,13 @@ import math
 import os
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, overload
 
 from shoal.board import Board, decode
 from shoal.tasks import _recovery
+from shoal.tasks._calls import CallSubmitter
 from shoal.tasks._claim import Claimer
 from shoal.tasks._future import FutureCollector, TaskFuture
 from shoal.tasks._lease import Lease
@@ -28,6 +28,7 @@ from shoal.tasks.fleet.stuck import StuckDetector
 from shoal.tasks.function import (
     BatchDecorator,
     BatchFunction,
+    Key,
     P,
     R,
     TaskDecorator,
@@ -39,7 +40,6 @@ from shoal.tasks.options import new_record
 from shoal.tasks.queries import TaskQueries
 from shoal.tasks.record import TaskRecord, result_of
 from shoal.tasks.store import Fence, Store
-from shoal.tasks.task import UnknownTask
 
 LOOK_AGAIN_SECONDS = 0.25  # while waiting for a result: the task may have lapsed with nobody near
 MOST_AT_ONCE = 10_000
@@ -80,6 +80,7 @@ class TaskBus(TaskQueries, FleetControls):
         self._claimer = Claimer(store, self._transitions, self._scheduler)
         self._stuck = StuckDetector(store.keys, self._claimer, self._scheduler, self._registry)
         self._futures = FutureCollector(self)
+        self._calls = CallSubmitter(self)
         if journal is not None:
             _recovery.restore(store, self._submitter, Path(journal).expanduser().resolve())
 
@@ -164,6 +165,10 @@ class TaskBus(TaskQueries, FleetControls):
         self, function: Callable[P, list[TaskFuture[R]]], /
     ) -> TaskFunction[P, list[R], list[TaskFuture[R]]]: ...
     @overload
+    def task(
+        self, function: Callable[P, dict[Key, TaskFuture[R]]], /
+    ) -> TaskFunction[P, dict[Key, R], dict[Key, TaskFuture[R]]]: ...
+    @overload
     def task(self, function: Callable[P, R], /) -> TaskFunction[P, R, R]: ...
     @overload
     def task(
@@ -193,6 +198,18 @@ class TaskBus(TaskQueries, FleetControls):
 
         `kind` is by default its name, and `options` are those of `submit`. With `batch`, it takes a
         list of up to that many items, which a worker spends at most `wait` seconds collecting.
+
+        `max_tasks` has `submit` raise `BusFull` while that many tasks of this kind are unfinished.
+        Give some calls a higher one, with `options`, to keep room for them. `deadline` may be text
+        such as "5s", which counts from each `submit`.
+
+        Calls with the same `id` share one task, which has the first one's arguments and the highest
+        priority. Each keeps its own deadline. A result or a failure is remembered for `keep`, but a
+        task that was cancelled or passed its deadline is run afresh.
+
+        The calls that a function submits while it runs are its children, which the bus's own
+        `max_tasks` never refuses. If it runs again, after a failure or a `Retry`, a call with the
+        same arguments is the same child, and runs again only if it failed or was cancelled.
         """
         if wait and batch is None:
             raise TypeError("wait= is how long to collect a batch, so it needs batch=")
@@ -207,8 +224,11 @@ class TaskBus(TaskQueries, FleetControls):
         return decorate if function is None else decorate(function)
 
     def future(self, task_id: str) -> TaskFuture[Any]:
-        """A future of a task that has already been submitted, by any process."""
-        return self._futures.future(task_id, partial(self._must_know, task_id))
+        """A future of a task that has already been submitted, by any process.
+
+        It only looks on: cancelling a coroutine that awaits it never cancels the task.
+        """
+        return self._futures.follow(TaskFuture(self, task_id), partial(self._must_know, task_id))
 
     def claim(
         self,
@@ -246,15 +266,13 @@ class TaskBus(TaskQueries, FleetControls):
         return decode(encoded)[0] if encoded else None
 
     def cancel(self, task_id: str, *, fence: Fence | None = None) -> bool:
-        """End the task and those that depend on it, revoking its lease. False if it had ended."""
-        if not (record := self._transitions.cancel(task_id, fence)):
+        """End the task and those that depend on it, revoking its lease. False if it had ended.
+
+        Its children are cancelled too, unless another task or a future waits for them.
+        """
+        if not self._transitions.cancel(task_id, fence):
             return False
-        children = list(record.children)
-        while children:
-            with suppress(UnknownTask):
-                child = self._transitions.cancel(children.pop(), fence)
-                children += child.children if child else ()
-        if record.gather or self._keys.pins_ + slug(task_id) in self.board:
+        if self._keys.pins_ + slug(task_id) in self.board:
             self._settle_tasks()
         return True
 

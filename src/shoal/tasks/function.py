@@ -5,8 +5,9 @@ it too. The payload of a batched function's task is one item of its list.
 """
 
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
-from functools import cached_property, partial, update_wrapper
+from functools import cached_property, update_wrapper
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -23,10 +24,10 @@ from typing import (
     overload,
 )
 
-from shoal.tasks import _identity
 from shoal.tasks._annotations import annotations_of, converter, without_futures
+from shoal.tasks._calls import begin_attempt
 from shoal.tasks._future import TaskFuture
-from shoal.tasks._validation import LONGEST_ID, duration, number, text
+from shoal.tasks._validation import duration, number
 from shoal.tasks.options import new_record
 from shoal.tasks.task import InvalidTask, Permanent, Retry, Task
 
@@ -34,16 +35,18 @@ if TYPE_CHECKING:
     from shoal.tasks.bus import TaskBus
 
 LARGEST_BATCH = 10_000
+EARLIEST_DEADLINE = 365 * 86_400  # A smaller number was meant as a duration.
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Item = TypeVar("Item")
+Key = TypeVar("Key")
 Returned = TypeVar("Returned")  # by a direct call, where R is the result of a task
 Refused = Mapping[str, Exception]  # the outcomes of tasks that are not to be run, by id
 
 
 class TaskOptions(TypedDict, total=False):
-    """The options of `TaskBus.submit`."""
+    """The options of `TaskBus.submit`, and `max_tasks`. See `TaskBus.task`."""
 
     id: str | None
     priority: float
@@ -52,13 +55,14 @@ class TaskOptions(TypedDict, total=False):
     attempts: int
     delay: float | str | None
     timeout: float | str | None
-    deadline: float | None
+    deadline: float | str | None
     needs: Mapping[str, float] | None
     affinity: str | None
     group: str | None
     core: bool
     durable: bool
     inputs: Mapping[str, Any] | None
+    max_tasks: int | None
 
 
 class BoundFunction:
@@ -108,7 +112,13 @@ class BoundFunction:
             checked["after"] = [one.id if isinstance(one, TaskFuture) else one for one in each]
         for unknown in checked.keys() - TaskOptions.__annotations__.keys():
             raise TypeError(f"a task has no option {unknown!r}")
-        new_record(1.0, self.kind, **checked)
+        if checked.get("max_tasks") is not None:
+            checked["max_tasks"] = int(number("max_tasks", checked["max_tasks"], 1))
+        new_record(1.0, self.kind, **_as_of_now(checked))
+        if isinstance(at := checked.get("deadline"), int | float) and at < EARLIEST_DEADLINE:
+            raise InvalidTask(
+                f'deadline={at:g} is a time in 1970: write "{at:g}s" to count from now'
+            )
         return checked
 
     @cached_property
@@ -117,10 +127,10 @@ class BoundFunction:
         return annotations_of(self.function)
 
     def _submit(self, payload: Any, convert: Callable[[Any], Any]) -> TaskFuture[Any]:
-        task_id = text("id", self._options.get("id") or next(_identity.task_ids), LONGEST_ID)
-        options: dict[str, Any] = self._options | {"id": task_id}
-        submit = partial(self.bus.submit, self.kind, payload, **options)
-        return self.bus._futures.future(task_id, submit, convert)
+        bus = self.bus
+        record = new_record(bus.keep, self.kind, payload, **_as_of_now(self._options))
+        record.disposable = bus.disposable
+        return bus._calls.submit(record, self._options.get("max_tasks"), convert)
 
 
 class TaskFunction(BoundFunction, Generic[P, R, Returned]):
@@ -151,6 +161,7 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
         call.apply_defaults()
         for missing in (name for name in parameters if name not in call.arguments):
             raise Permanent(f"{self.kind}{self._signature} lacks its argument {missing!r}")
+        begin_attempt(task)
         return self.function(*call.args, **call.kwargs)
 
     @cached_property
@@ -290,6 +301,10 @@ class TaskDecorator(Protocol):
         self, function: Callable[P, list[TaskFuture[R]]]
     ) -> TaskFunction[P, list[R], list[TaskFuture[R]]]: ...
     @overload
+    def __call__(
+        self, function: Callable[P, dict[Key, TaskFuture[R]]]
+    ) -> TaskFunction[P, dict[Key, R], dict[Key, TaskFuture[R]]]: ...
+    @overload
     def __call__(self, function: Callable[P, R]) -> TaskFunction[P, R, R]: ...
 
 
@@ -310,6 +325,14 @@ class BatchDecorator(Protocol):
     def __call__(
         self, function: Callable[[list[Item]], Sequence[R]]
     ) -> BatchFunction[Item, R, Sequence[R]]: ...
+
+
+def _as_of_now(options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `new_record`, for a call that is submitted now."""
+    keywords = {name: value for name, value in options.items() if name != "max_tasks"}
+    if isinstance(deadline := keywords.get("deadline"), str):
+        keywords["deadline"] = time.time() + duration("deadline", deadline, number)
+    return keywords
 
 
 def _member(annotation: Any) -> Any:

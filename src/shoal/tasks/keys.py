@@ -23,6 +23,7 @@
     hold.WORKER.N the task that one slot of an executor's worker is running
     dispatcher    on Redis, the lease of the process that offers tasks to workers
     rate.KIND     when the next task of a limited kind may start
+    bound.KIND    only ever locked, by a call that counts its kind's unfinished tasks
     stats         the KindStats of each kind, and each canary's counts
     memo.*        what the journal keeps beside tasks: rules, profiles and use of quotas
 
@@ -89,6 +90,7 @@ class Keys:
         self.worker_ = root + "card."
         self.slot_ = root + "hold."
         self.rate_ = root + "rate."
+        self.bound_ = root + "bound."
         self.alerted_ = root + "alerted."
         self.profile_ = root + "memo.profile."
         self.usage_ = root + "memo.usage."

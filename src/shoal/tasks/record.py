@@ -8,15 +8,22 @@ from typing import Any, NamedTuple
 from shoal.board import decode
 from shoal.tasks._core import TaskRecord as TaskRecord
 from shoal.tasks._core import attempt_of as attempt_of
-from shoal.tasks.task import ResultDropped, TaskFailed
+from shoal.tasks.task import DeadlinePassed, ResultDropped, TaskFailed
 
 ENDINGS = ("done", "failed", "cancelled")
+# The stored reasons of a task that ends unstarted on its own account, and not a dependency's.
+CANCELLED, DEADLINE_PASSED = "it was cancelled", "its deadline passed"
+
+
+def is_expired(t: TaskRecord) -> bool:
+    return t.state == "failed" and t.error == DEADLINE_PASSED and t.exception is None
 
 
 def result_of(t: TaskRecord) -> Any:
     """The result of a finished task that was read with its blob, or the reason that it has none."""
     if t.state != "done":
-        raise TaskFailed(t.id, t.state, t.error or "", t.exception, t.traceback)
+        failure = DeadlinePassed if is_expired(t) else TaskFailed
+        raise failure(t.id, t.state, t.error or "", t.exception, t.traceback)
     if not (encoded := t.result or t.blob):
         raise ResultDropped(t.id)
     return decode(encoded)

@@ -29,9 +29,12 @@ Handler = Callable[[Task], Any]
 running_task: ContextVar[Task] = ContextVar("running_task")
 
 
-def current_task() -> Task | None:
-    """The task whose handler is calling, or the first of its batch. None outside a handler."""
-    return running_task.get(None)
+def current_task() -> Task:
+    """The task whose handler is calling, or the first of its batch.
+
+    Outside a worker, as when a test calls the function, it is a stand-in whose `id` is empty.
+    """
+    return running_task.get(None) or Task("", "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +117,10 @@ class TaskFailed(ShoalError):
 
     def __str__(self) -> str:
         return f"task {self.task_id} ended {self.state}: {self.reason}"
+
+
+class DeadlinePassed(TaskFailed):
+    """The task was not done by its `deadline`."""
 
 
 class UnknownTask(ShoalError, KeyError):

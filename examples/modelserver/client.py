@@ -1,0 +1,34 @@
+"""What a web front end does with the model. Any number of these may run at once."""
+
+import asyncio
+from hashlib import sha256
+
+from service import embed, embed_all
+
+from shoal import BusFull, DeadlinePassed, TaskFailed
+
+
+async def request(text: str) -> tuple[int, object]:
+    """Equal texts share one task, which is cancelled once all of their callers have hung up."""
+    key = sha256(text.encode()).hexdigest()
+    try:
+        call = embed.options(id=key, deadline="10s", max_tasks=100, durable=False)
+        return 200, await call.submit(text)
+    except BusFull:
+        return 429, "too many requests"
+    except DeadlinePassed:
+        return 504, "the model took too long"
+    except TaskFailed as failure:
+        return 422, failure.reason
+
+
+async def main() -> None:
+    for status, body in await asyncio.gather(*map(request, ["cod", "cod", "", "herring"])):
+        print(status, body)
+    job = embed_all.submit({"a.txt": "sprat", "b.txt": "mackerel"})
+    for name, child in (await asyncio.to_thread(job.children)).items():
+        print(name, await child)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
