@@ -61,7 +61,8 @@ def test_the_model_sees_results_and_failures_and_a_restart_runs_nothing_twice(tm
             daemon.board.set("y", 1)
             eventually(lambda: len(model.requests) == 2)
             # The executor and the slow process each time it, and either may be first.
-    assert observed(model)["evidence"]["hung"]["failed"].endswith(("within 1s", "after 1 s"))
+            why = observed(model)["evidence"]["hung"]["failed"]
+            assert why.endswith(("within 1s", "after 1 s"))
             for pid in tmp_path.glob("pid"):
                 eventually(lambda pid=pid: not (tmp_path / "/proc" / pid.read_text()[:-1]).exists())
 
