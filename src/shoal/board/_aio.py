@@ -24,6 +24,11 @@ class AsyncBoard:
     """Each is as the board's own call, but lets the loop run while it waits for a lock or a write.
 
     Reads never wait, so a coroutine makes those on the board itself.
+
+    A lock belongs to the task that took it, and is released if that task is cancelled. A task or
+    thread that it starts does not share it; before Python 3.12 that includes `asyncio.wait_for`'s.
+    Waiters notice a release in their own loop at once, and any other within 4 ms. A plain write
+    would block the loop, so it raises Deadlock if the lock is another task's in the same thread.
     """
 
     def __init__(self, board: "Board") -> None:

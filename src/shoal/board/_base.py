@@ -250,7 +250,10 @@ class Board(ABC):
         return self.transact(lambda tx: tx.incr(key, by, ttl))
 
     def expire(self, key: str, seconds: Seconds | None) -> bool:
-        """Write the key's value again with a new TTL, or none. Returns whether it was there."""
+        """Write the key's value again with a new TTL, or none. Returns whether it was there.
+
+        Watchers and history see a new version. As with `incr`, an ephemeral key stays its owner's.
+        """
         return self.transact(lambda tx: tx.expire(key, seconds))
 
     @overload
@@ -292,7 +295,11 @@ class Board(ABC):
         type: type | None = None,
         exclusive: bool = False,
     ) -> None:
-        """Bind every process's later writes to the matching keys."""
+        """Bind every process's later writes to the matching keys.
+
+        Where several contracts match a key, each term comes from the most specific that has it.
+        `ttl` applies to a write that gives none, even after `expire(key, None)`.
+        """
         self._declare(make_contract(pattern, history, seconds_in(ttl), type), exclusive)
 
     def contract(self, key: str) -> dict[str, Any] | None:
@@ -309,7 +316,16 @@ class Board(ABC):
         every: int | None = None,
         after: Mapping[str, int] | None = None,
     ) -> Watch:
-        """Follow the keys that match. Those in `after` resume from that version, out of history."""
+        """Follow the keys that match. Those in `after` resume from that version, out of history.
+
+        These options also apply to `subscribe`:
+
+            current   begin with the present values
+            latest    skip history, and go to the newest value
+            throttle  at most one change of a key in so many seconds: the first, then the latest
+            debounce  only a value that has stood for so many seconds
+            every     only each so many sets
+        """
         pacer = ChangePacer.of(seconds_in(throttle), seconds_in(debounce), every)
         changes: deque[Change] = deque()
         source = self._follow(patterns or ("*",), changes, current, latest, dict(after or {}))
@@ -329,6 +345,7 @@ class Board(ABC):
         """Call `callback(value)` for each set of the key, one call at a time. Returns a token.
 
         A plain function runs on a thread, and an async one on the caller's event loop, if any.
+        An exception is logged, and the calls go on.
         """
         self.version(key)  # Refuses what is no key.
         changes = self.watch(

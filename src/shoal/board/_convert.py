@@ -22,7 +22,25 @@ _ISO_8601 = {"datetime.datetime", "datetime.date", "datetime.time"}
 
 
 def convert(value: Any, annotation: Any, where: str = "the value") -> Any:
-    """The value as the annotation describes it, or a TypeError that begins with `where`."""
+    """The value as the annotation describes it, or a TypeError that begins with `where`.
+
+    This is what `type=` does on a read.
+
+    - A class is known by its module and name, so `camera.Frame` never comes back as `lidar.Frame`.
+      Two scripts cannot import each other, so one's class is taken for the other's if it has the
+      same name and fields.
+    - An instance is restored as it was written, with attributes that are no fields. A dataclass's
+      `__init__` and `__post_init__` and a model's validators do not run again. A Struct's
+      `__post_init__` and a model's `model_post_init` do.
+    - A plain dict, such as one from `shoal set`, goes through the constructor and its checks.
+    - Fields that the class has gained get their defaults, and those that are gone are left out.
+    - `dict` gives the fields of any class. An annotation that is imported only for type checkers is
+      not checked.
+
+    A process that lacks a class or library reads a stand-in, which is written back as the original:
+    a dict for a class, its value for an Enum's member, a numpy array for a tensor (an `Opaque` if
+    numpy lacks the dtype), and a dict of columns for a table. To change that, make a plain dict.
+    """
     return _convert(value, annotation, where, {})
 
 

@@ -23,8 +23,16 @@ if TYPE_CHECKING:
 class Blackboard(Handle, Board):
     """Attaches to the board of that name, or creates it. No server takes part.
 
-    `size`, `max_keys`, `mode`, `group` and `preallocate` shape a new board. `timeout` bounds how
-    long this handle's writes and locks wait for another process.
+    These shape a new board. Asking one that exists for more room than it has is an error.
+
+        size         a ceiling, tables included, of 1 GiB by default; memory is taken as needed
+        max_keys     65,536, or size / 2048 if that is less; each key takes 512 bytes
+        mode, group  who may open it; to share it between users, mode=0o660 and group="shoal"
+        preallocate  reserve all of `size` now, so that a full tmpfs cannot refuse a write later
+
+    With `create=False`, a missing board raises BoardNotFound. `timeout` bounds how long this
+    handle's writes and locks wait for another process. Readers and writers that wait for a lock
+    take turns, so neither kind starves. A handle is a context manager, and an empty board is true.
     """
 
     def __init__(

@@ -73,7 +73,15 @@ _decoders: dict[str, Callable[[Any], Any]] = {}
 def register_serializer(
     cls: type[T], encode: Callable[[T], Any], decode: Callable[[Any], T], name: str | None = None
 ) -> None:
-    """Let the board hold instances of `cls`. `encode` returns any value that the board holds."""
+    """Let the board hold instances of `cls`. `encode` returns any value that the board holds.
+
+    It overrides the board's own handling of the class. A process without it reads an `Opaque`.
+    The default `name` includes the module, so give one if that differs between programs.
+
+    A process of release 0.1.0 reads each newer type as an `Opaque`, and knows classes by their bare
+    names: while it shares the board, give that as `name`. A value stored under a bare name that two
+    registered classes share reads as an `Opaque`.
+    """
     if _is_built_in(cls):
         raise ValueError(f"the board holds {cls.__name__} already")
     name = name or SERIALIZED + _classes.name_of(cls)

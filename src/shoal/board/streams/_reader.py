@@ -39,6 +39,10 @@ class StreamReader(Generic[V]):
 
     One thread or task reads it at a time. `missed` counts the items that went by while this name,
     being neither declared nor present, had no place in the stream.
+
+    An item that a reader left unfinished goes first to one that starts. One that was running
+    gets it at most `depth` items later, and its loop does not end while such an item may come back.
+    An item that does not fit `type` raises TypeError, and is then in hand: ask again to pass it.
     """
 
     def __init__(self, board: "Board", layout: Layout, name: str, annotation: Any) -> None:

@@ -30,7 +30,23 @@ def _check_depth(board: "Board", depth: int) -> None:
 
 
 class Stream(StreamBase):
-    """Items that each reader's name gets in order, with none lost. Threads may share one."""
+    """Items that each reader's name gets in order, with none lost. Threads may share one.
+
+    It pickles as its name, and a snapshot includes it. A producer that is killed has added its item
+    whole, or not at all. A loan waits for room before it lends, and may wait again at its end.
+
+    `depth` is 64 for a new stream, and can be changed only while no item is unfinished. It may be
+    16,384, or half of the board's `max_keys` if that is less, since each item takes a key. The
+    board needs room for so many items, or `put` raises BoardFull. A stream has up to 64 names and
+    256 open readers, and a name is up to 48 bytes of letters, digits and `_.:-`.
+
+    A name that is not declared keeps its place after a kill or an exception, until a producer needs
+    the room. A dead reader is noticed within 40 ms, or on Redis after the `lease`. A paused one
+    keeps what it has in hand. Opening or closing a reader holds the producers back for a moment.
+
+    It is made of keys under `shoal.stream.`, which a watch or a recording sees only in part. Do not
+    write them, or declare a `ttl`, `type` or `exclusive` on a pattern that matches them.
+    """
 
     def __init__(
         self, board: "Board", name: str, depth: int | None = None, readers: Iterable[str] = ()
