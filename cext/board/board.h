@@ -58,6 +58,7 @@ struct board {
     const uint8_t *read_only; /* A second mapping of the segment, for views. */
     struct plan plan;
     int fd;
+    int64_t swept_ns; /* When this process last swept a full board for a new key. */
 
     _Atomic participant self; /* 0 after a fork, until it is next needed. */
     int life_fd;              /* Holds the lock that tells others that this process lives. */
@@ -222,6 +223,9 @@ uint16_t key_channel(struct key);
 
 /* keys.c */
 struct key board_key(struct board *, const char *text, uint32_t length);
+static inline _Atomic uint64_t *bucket_of(struct board *board, uint32_t hash) {
+    return &board->buckets[hash & (board->plan.buckets - 1)];
+}
 struct key_ref board_find(struct board *, struct key);
 struct listing {
     struct key_ref ref;
@@ -291,11 +295,13 @@ static inline void board_prefetch(struct board *board, struct key_ref ref, bool 
             __builtin_prefetch(entry + at);
 }
 
-/* Starts to fetch the first entry that a search for the key will look at. */
+/* These start to fetch a key's bucket, and the first entry that a search for it will look at. */
+static inline void board_prefetch_bucket(struct board *board, struct key key) {
+    __builtin_prefetch(bucket_of(board, key.hash));
+}
 static inline void board_prefetch_key(struct board *board, struct key key) {
-    _Atomic uint64_t *bucket = &board->buckets[key.hash & (board->plan.buckets - 1)];
-    uint32_t index = (uint32_t)atomic_load_explicit(bucket, memory_order_relaxed);
-    __builtin_prefetch(&board->entries[index]);
+    uint64_t word = atomic_load_explicit(bucket_of(board, key.hash), memory_order_relaxed);
+    __builtin_prefetch(&board->entries[(uint32_t)word]);
 }
 
 /* heap.c, tidy.c */

@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 cdef enum:
-    STEP_KEYS = 10
+    STEP_KEYS = 8
     STEP_BYTES = 240  # Twice this is the most that Python's own allocator gives.
 
 
@@ -26,6 +26,7 @@ cdef class Step:
     cdef char[STEP_KEYS][c.KEY_MAX] texts
 
     cdef inline int begin_value(self, int key) except -1:
+        c.board_prefetch_key(&self.attachment.board, self.ops[key].key)
         self.wire.extend(-self.wire.used & 15)  # An array in it is aligned from the wire's start.
         self.offsets[key] = self.wire.used
         return 0
@@ -57,7 +58,8 @@ cdef int64_t version_of(board, str prefix, str name) except -1:
 
 cdef bint offer_changes(follower, ChangeTaker taker, context) except -1:
     """Poll, offering each change until one is refused. That and the rest are queued as usual.
-    Returns whether the queue is empty."""
+    Returns whether the queue is empty. Keys that have ended are forgotten meanwhile, so if one
+    comes back, its end is told again first."""
     cdef Follower source = <Follower?>follower
     source.taker, source.taker_context = taker, <void *>context
     try:
@@ -96,7 +98,7 @@ cdef int step_key(step, str prefix, str name) except -1:
     cdef c.op *op = &self.ops[self.count]
     op.key = join_key(self.attachment, self.texts[self.count], prefix, name)
     op.expected = c.ANY_VERSION
-    c.board_prefetch_key(&self.attachment.board, op.key)
+    c.board_prefetch_bucket(&self.attachment.board, op.key)
     self.count += 1
     return self.count - 1
 
@@ -120,7 +122,7 @@ cdef int step_set(step, int key, value, ttl, bint ephemeral) except -1:
     self.wire.put_value(value, 0)
     if ephemeral:
         self.ops[key].ephemeral = True
-        residents.add(self.attachment)
+        (<set>residents).add(self.attachment)
     return self.end_value(key, ttl)
 
 

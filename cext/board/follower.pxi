@@ -242,6 +242,9 @@ cdef class Follower:
             if (track := self.track_of(&listing)) is not None:
                 track.owed = max(track.owed, track.seen) + 1
                 self.serve(track, limit)
+                if self.taker != NULL and not (track.present or track.in_backlog):
+                    if attachment.board.entries[track.ref.index].announced < self.cursor:
+                        self.bury(track)
         return 0
 
     cdef int note_lifetime(self, Track track, c.cell *cell) except -1:

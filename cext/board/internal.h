@@ -143,8 +143,7 @@ static inline bool can_lapse(const struct cell *cell) {
     return cell->deadline_ns || cell->flags & CELL_EPHEMERAL;
 }
 
-/* keys.c. All but the first two are for the holder of the space lock. */
-_Atomic uint64_t *bucket_of(struct board *, uint32_t hash);
+/* keys.c. All but the first are for the holder of the space lock. */
 enum status key_create(struct board *, struct key, struct key_ref *, struct obstacle *);
 void key_forget(struct board *, struct entry *);
 void keys_rebuild(struct board *);

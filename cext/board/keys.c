@@ -10,6 +10,7 @@
 #include "internal.h"
 
 #define ONE_REMOVAL (UINT64_C(1) << 32)
+#define FULL_SWEEPS_APART_NS INT64_C(1000000000)
 
 enum { PAGE_ENTRIES = 4096 / sizeof(struct entry), SWEEP_LEAST = 256 };
 
@@ -31,10 +32,6 @@ struct key board_key(struct board *board, const char *text, uint32_t length) {
         memcpy(&word, text + length - 8, 8);
     }
     return (struct key){text, length, (uint32_t)mix(hash, word)};
-}
-
-_Atomic uint64_t *bucket_of(struct board *board, uint32_t hash) {
-    return &board->buckets[hash & (board->plan.buckets - 1)];
 }
 
 struct key_ref board_find(struct board *board, struct key key) {
@@ -93,11 +90,25 @@ static enum status grow(struct board *board) {
     return BOARD_OK;
 }
 
-/* A sweep visits every entry, so it runs only after creations in proportion to their number. */
+/* A sweep visits every entry, so it runs only after creations in proportion to their number. Once
+ * the table cannot grow, tidy_feed finds the tombstones, and sweeps are left to record expiries. */
+static void sweep_if_due(struct board *board) {
+    struct header *header = board->header;
+    if (header->creations <= SWEEP_LEAST + header->entries_used / 4)
+        return;
+    if (header->entries_used > header->max_keys) {
+        header->creations = 0;
+        if (monotonic_ns() < board->swept_ns + FULL_SWEEPS_APART_NS)
+            return;
+        board->swept_ns = monotonic_ns();
+    }
+    tidy_entries(board, FORGET_OLD_KEYS);
+}
+
 static enum status find_free(struct board *board) {
     struct header *header = board->header;
-    if (!header->free_entries && header->creations > SWEEP_LEAST + header->entries_used / 4)
-        tidy_entries(board, FORGET_OLD_KEYS);
+    if (!header->free_entries)
+        sweep_if_due(board);
     enum status status = header->free_entries ? BOARD_OK : grow(board);
     if (status != BOARD_OK)
         tidy_feed(board);

@@ -47,6 +47,7 @@ cdef extern from "board.h" nogil:
         uint32_t history
     struct entry:
         participant latch
+        uint64_t announced
         uint32_t lock_waits
     struct block:
         uint32_t units
@@ -150,6 +151,7 @@ cdef extern from "board.h" nogil:
     status board_read_version(board *, key_ref, uint64_t version, reading *)
     uint64_t board_oldest(board *, uint32_t index)
     void board_prefetch(board *, key_ref, bint writing)
+    void board_prefetch_bucket(board *, key)
     void board_prefetch_key(board *, key)
     bint board_spin(board *, key, uint64_t after, int64_t timeout_ns)
 

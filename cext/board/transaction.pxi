@@ -188,7 +188,7 @@ cdef class Transaction(KeySet):
         self.writes = True
         self.large |= op.block is not None
         if ephemeral:
-            residents.add(self.attachment)
+            (<set>residents).add(self.attachment)
         return 0
 
     def incr(self, key, by=1, ttl=None):

@@ -23,7 +23,9 @@ from shoal.tasks.task import Task
 cdef extern from "Python.h":
     """
     #define SHOAL_SET_SLOT(slot, owner, value) Py_TYPE(slot)->tp_descr_set(slot, owner, value)
+    #define SHOAL_NEW(cls, no_arguments) (cls)->tp_new(cls, no_arguments, NULL)
     """
+    object new_object "SHOAL_NEW"(PyTypeObject *cls, tuple no_arguments)
     int set_slot "SHOAL_SET_SLOT"(object slot, object owner, object value) except -1
     object PyType_GenericAlloc(PyTypeObject *, Py_ssize_t)
 
@@ -157,7 +159,7 @@ cdef class FastClaim(FastStep):
         except Exception:
             if (task := self.transitions.load_task(record)) is None:  # Which fails the attempt.
                 return None
-        cdef LeaseFields lease = LeaseFields.__new__(self.lease_type)
+        cdef LeaseFields lease = new_object(<PyTypeObject *>self.lease_type, ())
         lease._transitions, lease._record, lease.task = self.transitions, record, task
         lease._seconds, lease._limit = seconds, limit
         if self.started is not None:
@@ -172,9 +174,9 @@ cdef class FastClaim(FastStep):
         try:
             record.state, record.attempt, record.started = "running", record.attempt + 1, now
             record.worker, record.version, record.pid = worker.id, worker.version, identity["pid"]
+            step_set(step, lease_key, [record.revision, now + seconds], seconds, True)
             step_expect(step, key, record.revision)
             set_record(step, key, record, None)
-            step_set(step, lease_key, [record.revision, now + seconds], seconds, True)
             if not step_commit(step):
                 record.attempt, record.started, record.worker, record.version, record.pid = before
                 record.state = "ready"

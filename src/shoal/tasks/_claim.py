@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from shoal.tasks._core import FastClaim
+from shoal.tasks._core import FastClaim, YieldingLock
 from shoal.tasks._fleet_interface import Deferred, Scheduler
 from shoal.tasks._lease import Lease
 from shoal.tasks._sync_async import Waits
@@ -20,7 +20,6 @@ from shoal.tasks.worker_info import WorkerInfo
 LONGEST_SLEEP_SECONDS = 2.0
 SKIPPED_AFTER_A_RACE = 16, 64  # the fewest and the most tasks
 SKIP_SECONDS = 0.25
-YIELDS = 16
 
 
 class Claimer:
@@ -49,13 +48,12 @@ class Claimer:
         A `hurried` worker is going through quick tasks, where claiming is most of the cost. It
         gives up a little of their order to spare round trips and races.
         """
-        view, lock, scheduler = self.view, self.lock, self._scheduler
-        if not lock.acquire(False):
-            lock.acquire_yielding()
+        self.lock.acquire()
         try:
-            fast = None if hurried and time.monotonic() < view.good_until else self._fast
-            if fast and (lease := fast.take(worker, kinds, seconds)):
+            fast = None if hurried and time.monotonic() < self.view.good_until else self._fast
+            if fast is not None and (lease := fast.take(worker, kinds, seconds)) is not None:
                 return lease
+            view, scheduler = self.view, self._scheduler
             while True:
                 now = view.sync_unless_recent() if hurried else view.sync()
                 record = scheduler.pick(worker, kinds, len(view.ready), now)
@@ -79,7 +77,7 @@ class Claimer:
                 if hurried and not started:
                     self._skip_ahead(worker, kinds, record.priority)
         finally:
-            lock.release()
+            self.lock.release()
 
     def claim(
         self,
@@ -137,33 +135,3 @@ def lease_terms(record: TaskRecord, seconds: float, now: float) -> tuple[float, 
         return seconds, math.inf
     allowed = min(record.timeout or math.inf, (record.deadline or math.inf) - now)
     return min(seconds, allowed), time.monotonic() + allowed
-
-
-class YieldingLock:
-    """A re-entrant lock that keeps threads from switching at every use.
-
-    A thread that sleeps on a plain lock is given it while it still lacks the GIL, so the running
-    thread blocks in turn, and from then on they switch at every use. Yielding the GIL a few times
-    before sleeping lets the holder finish.
-    """
-
-    __slots__ = ("acquire", "release")
-
-    def __init__(self) -> None:
-        lock = threading.RLock()
-        self.acquire, self.release = lock.acquire, lock.release
-
-    def acquire_yielding(self) -> None:
-        """Acquire the lock, which another thread was just found to hold."""
-        for _ in range(YIELDS):
-            time.sleep(0)
-            if self.acquire(False):
-                return
-        self.acquire(True)
-
-    def __enter__(self) -> None:
-        if not self.acquire(False):
-            self.acquire_yielding()
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        self.release()
