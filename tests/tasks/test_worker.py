@@ -280,7 +280,7 @@ def test_a_failing_canary_is_rolled_back_and_loses_no_task(bus, working, no_back
     bus.configure(canaries=canaries)  # as a restarted daemon does
     assert bus.canaries()["k"]["rolled_back"]
     assert bus.canaries()["k"]["canary"]["errors"] == 10
-    assert sum("rolled back" in alert for alert in alerts(bus)) == 1
+    eventually(lambda: sum("rolled back" in alert for alert in alerts(bus)) == 1)
 
 
 def test_past_its_quota_a_worker_takes_only_core_tasks(bus, working):
