@@ -49,9 +49,8 @@ class TaskSubmitter:
             name = slug(named)
         else:
             name = record.id = next(_identity.task_ids)
-            group = record.durable and self._store.head()[1] and self._group
-            if group:
-                is_accepted = group.submit(record, False, self._max_tasks)
+            if self._group and record.durable and self._store.head()[1]:
+                is_accepted = self._group.submit(record, False, self._max_tasks)
                 return None if is_accepted else self.submit([record])
         key = keys.open_ + name
 

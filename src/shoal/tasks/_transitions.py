@@ -72,8 +72,7 @@ class Transitions:
         key = keys.open_ + record.name
 
         def claim(tx: Transaction) -> bool:
-            entry = tx.read(key)
-            if entry is None or entry.version != revision:
+            if not _has_version(tx, key, revision):
                 return False
             reserve(tx, record, now)
             record.state, record.attempt, record.started = "running", attempt, now
@@ -82,6 +81,7 @@ class Transitions:
             tx.set(keys.lease_ + record.name, [revision, now + seconds], seconds, True)
             return True
 
+        claim.may_guess = True  # type: ignore[attr-defined]  # spares a round trip on Redis
         try:
             return self._store.transact(claim)
         except Deferred:
@@ -496,6 +496,13 @@ class Transitions:
                 tx.set(keys.bell, None)
         if record.after:
             unpin(tx, keys, record.after)
+
+
+def _has_version(tx: Transaction, key: str, version: int) -> bool:
+    if hasattr(tx, "has_version"):  # on Redis, where that need not read the key
+        return bool(tx.has_version(key, version))
+    entry = tx.read(key)
+    return entry is not None and entry.version == version
 
 
 def _inherited_failure(record: TaskRecord, parent: TaskRecord) -> Failure:

@@ -102,6 +102,14 @@ class RedisTransaction:
     def has_key(self, key: str) -> bool:
         return bool(self._look((key,))[0])
 
+    def has_version(self, key: str, version: int) -> bool:
+        """A transaction that may guess takes it to be so, until it next asks the server."""
+        if self._may_guess and not self._versions:
+            self._versions[checked(key)], self._unchecked = version, True
+            return True
+        (found,) = self._look((key,))
+        return bool(found) and found[0] == version
+
     def __contains__(self, key: str) -> bool:
         return self.has_key(key)
 
