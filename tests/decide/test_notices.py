@@ -337,7 +337,7 @@ def test_a_test_can_acknowledge_and_expect_groups_and_the_digest():
         "test 1: passed",
         "test 2: passed",
         "test 3: FAILED",
-        '  r: ack = "r" found nothing to acknowledge',
+        '  r: ack = "r" found nothing to acknowledge (at 0s)',
     ]
 
 
