@@ -14,7 +14,7 @@ class BoardFull(ShoalError):
 
 
 class BusFull(BoardFull):
-    """The bus has `max_tasks` unfinished tasks, though the board may have room."""
+    """The bus, or a function's kind, has `max_tasks` unfinished tasks. The board may have room."""
 
 
 class BoardClosed(ShoalError):

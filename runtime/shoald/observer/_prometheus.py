@@ -53,7 +53,11 @@ HELP = {
     "swarm_entropy": "Normalised entropy of the assignment of tasks to agents.",
     "swarm_frame_seconds": "Time that one step of the swarm took.",
     "swarm_mean_neighbours": "Mean number of neighbours that an agent sees.",
-    "task_attempts_total": "Ended attempts at tasks, by kind and outcome.",
+    "task_attempts_total": (
+        "Ended attempts at tasks, by kind and outcome: done, failed, timeout, lapsed (its worker "
+        "died), cancelled, postponed, refused, or dropped (it was waiting when its deadline passed "
+        "or a dependency or child failed)."
+    ),
     "task_refusal_ratio": "Share of attempts that workers refused, since the board was made.",
     "task_response_seconds": "Time from a task's submission to its result or final failure.",
     "task_run_seconds": "Time that an attempt ran.",

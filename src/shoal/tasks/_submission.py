@@ -187,7 +187,7 @@ class TaskSubmitter:
                 raise BusFull(
                     f'the bus "{self._store.name}" has {opened - self._ended:,} unfinished tasks, '
                     f"and no room for {more:,} more: let some finish, or raise max_tasks "
-                    f"from {limit:,}"
+                    f"from {limit:,}. It counts every kind; @bus.task(max_tasks=...) counts one"
                 )
 
 
