@@ -39,12 +39,7 @@ class _EntryFields(NamedTuple, Generic[V]):
 
 
 class Entry(_Committed, _EntryFields[V]):
-    """One version of a key.
-
-    Its attribute `commit`, like a Change's, is equal for the writes of one transaction and higher
-    for each later one, within one `board.epoch`. Sort by it to merge the histories of several keys.
-    It is 0 for a transaction's own write, and for a key's end that a slow watcher had to infer.
-    """
+    """One version of a key. Sort by its `commit` to merge the histories of several keys."""
 
     __slots__ = ()
 
