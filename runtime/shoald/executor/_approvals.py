@@ -22,7 +22,7 @@ from shoal.tasks.task import UnknownTask
 from shoal.throttle import LogThrottle
 from shoal.units import format_duration
 from shoald.executor._failures import event_for_on_failure
-from shoald.executor._gate import MAX_WAITING, settings_digest
+from shoald.executor._gate import MAX_WAITING, settings_digest, waits_at_gate
 from shoald.pipeline.settings import Delivery
 from shoald.process import action_keys, approval_keys, rule_keys
 from shoald.process.approval_keys import ApprovalRequest
@@ -32,6 +32,7 @@ from shoald.process.history_room import log_length
 _LOOK_EVERY_SECONDS = 0.1
 _ALERT_EVERY_SECONDS = 600.0
 _SENT = "sent"
+_CANCELLED = "no longer waits for approval, since its task or its `approve` is gone"
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +52,11 @@ class ApprovalMonitor:
         self._look_at = 0.0
         self._synced = self._decisions_read = 0  # versions of their keys
         self._notices: dict[str, dict[str, Any]] = {}  # the rules' decisions, by request
-        self._policy_version, self._senders = 0, set[str]()
+        self._policy_version, self._rule_names = 0, set[str]()
+        self._endings: dict[str, rule_keys.PendingWrites] = {}  # to ENDED keys, by task
 
     def poll(self) -> None:
-        if not (self._settings or self._board.get(approval_keys.REQUESTS)):
+        if not (self._settings or approval_keys.REQUESTS in self._board):
             return
         if (now := time.monotonic()) < self._look_at:
             return
@@ -67,7 +69,11 @@ class ApprovalMonitor:
         self._read_notices(requests)
         for request in requests.values():
             self._advance(request, tasks.get(request.task))
-        self._wake_queued(requests, tasks)
+        unasked = [task for task in tasks.values() if task.id not in requests]
+        self._wake_queued(requests, [task for task in unasked if task.kind in self._settings])
+        for task in unasked:  # one that waited for its turn to ask must not run unasked
+            if task.kind not in self._settings and waits_at_gate(task):
+                self._cancel(task.id, _CANCELLED)
         self._sync()
 
     def _start(self) -> None:
@@ -85,6 +91,8 @@ class ApprovalMonitor:
             self._synced = version
 
     def _advance(self, request: ApprovalRequest, task: TaskRecord | None) -> None:
+        if request.ended_on == self._board.epoch:
+            return self._remove_once_decided(request)
         if request.state in ("denied", "lapsed", "cancelled"):
             return self._close(request)
         is_gone = task is None or request.action not in self._settings
@@ -102,7 +110,7 @@ class ApprovalMonitor:
             self._board.transact(partial(_remove, request))
             return
         is_outdated = self._settings.get(request.action, request.settings) != request.settings
-        if _is_postponed(task) and not request.has_started:
+        if waits_at_gate(task):
             if request.state == "approved" or is_outdated:
                 self._monitor.transitions.amend(task.id, ready=True)
             elif not task.durable:
@@ -146,46 +154,57 @@ class ApprovalMonitor:
         why = {
             "denied": f"was denied by {request.by}",
             "lapsed": f"was not approved within {within}",
-            "cancelled": "no longer waits for approval, since its task or its `approve` is gone",
+            "cancelled": _CANCELLED,
         }[request.state]
-        # The task of a cancelled request has ended already, and may since have been retried.
-        ended = [] if request.state == "cancelled" else [request.task]
-        if request.action not in self._settings:  # those that waited to ask must not run unasked
-            ended = [request.task, *self._queued(request.action)]
-        for task_id in ended:
-            self._context.beat()
-            with suppress(UnknownTask):
-                self._monitor.transitions.cancel(task_id, reason=f"it {why}")
         name, ending = request.action, dict[str, Any]()
-        is_followed = name in self._settings and self._deliveries[name].action.on_failure
-        if is_followed and request.state != "cancelled":
+        # A request that was cancelled because its task ended leaves that be: it may be a retry.
+        if request.state != "cancelled" or name not in self._settings:
+            self._cancel(request.task, why)
+        if self._runs_on_failure(request):
             if name + approval_keys.UNAPPROVED not in self._running_rules():
                 return  # as just after a reboot: the request is closed once that rule can hear
             ending = {"id": request.id, "message": _about(request, f"{why}, and did not run")}
             ending |= event_for_on_failure(self._bus, self._deliveries, name, request.task)
 
-        def close(tx: Transaction) -> bool:
-            if not _remove(request, tx):
-                return False
+        def tell(request: ApprovalRequest, tx: Transaction) -> None:
             self._log_state(request, tx)
             if ending:
                 tx.set(approval_keys.ENDED + name, ending)
             if request.decision:  # which gives back what it used of the limits
                 facts = request.decision | {"ending": request.state}
                 tx.set(rule_keys.INBOX, ["failed", facts, request.action])
-            return True
 
-        if not self._board.transact(close):
+        if not self._update(request, tell, ended_on=self._board.epoch):
             return
         if request.state == "lapsed":
             self._alert(request, f"{why}, and did not run")
         else:
             self._say(logging.WARNING, request, why)
+        self._remove_once_decided(request)
 
-    def _queued(self, action: str) -> list[str]:
-        asking = approval_keys.read(self._board)
-        postponed = (t for t in self._monitor.unfinished() if _is_postponed(t) and not t.attempt)
-        return [task.id for task in postponed if task.kind == action and task.id not in asking]
+    def _cancel(self, task_id: str, why: str) -> None:
+        self._context.beat()
+        with suppress(UnknownTask):
+            self._monitor.transitions.cancel(task_id, reason=f"it {why}")
+
+    def _runs_on_failure(self, request: ApprovalRequest) -> bool:
+        if request.state == "cancelled" or request.action not in self._settings:
+            return False
+        return bool(self._deliveries[request.action].action.on_failure)
+
+    def _remove_once_decided(self, request: ApprovalRequest) -> None:
+        """Keep an ended request until the task of its `on_failure` is on disk.
+
+        If the power fails before that, the request is still there, and is closed again.
+        """
+        if self._runs_on_failure(request):
+            if request.task not in self._endings:
+                key = approval_keys.ENDED + request.action
+                self._endings[request.task] = rule_keys.PendingWrites(self._board, [key])
+            if not self._endings[request.task].are_settled():
+                return
+        self._board.transact(partial(_remove, request))
+        self._endings.pop(request.task, None)
 
     def _send(self, request: ApprovalRequest) -> None:
         """Hand the request to its rule, once on each board, and note what came of that."""
@@ -206,8 +225,8 @@ class ApprovalMonitor:
     def _running_rules(self) -> set[str]:
         """A write from before a rule first ran would not set it off."""
         if (version := self._board.version(rule_keys.POLICY)) != self._policy_version:
-            self._senders, self._policy_version = rule_keys.rule_names(self._board), version
-        return self._senders
+            self._rule_names, self._policy_version = rule_keys.rule_names(self._board), version
+        return self._rule_names
 
     def _write_notice(self, request: ApprovalRequest, tx: Transaction) -> None:
         left = format_duration(max(0, math.ceil(request.expires - time.time())))
@@ -234,14 +253,11 @@ class ApprovalMonitor:
                 self._notices[rule_keys.request_id(entry.value)] = entry.value
             self._decisions_read = entry.version
 
-    def _wake_queued(
-        self, requests: Mapping[str, ApprovalRequest], tasks: dict[str, TaskRecord]
-    ) -> None:
+    def _wake_queued(self, requests: Mapping[str, ApprovalRequest], runs: list[TaskRecord]) -> None:
         """Let the runs that have no request make one, the oldest first, as far as there is room."""
         taken = Counter(request.action for request in requests.values())
-        queued = [t for t in tasks.values() if t.kind in self._settings and t.id not in requests]
-        for task in sorted(queued, key=lambda task: task.serial):
-            if not _is_postponed(task):
+        for task in sorted(runs, key=lambda task: task.serial):
+            if not waits_at_gate(task):
                 taken[task.kind] += task.state == "running"
             elif taken[task.kind] < MAX_WAITING:
                 taken[task.kind] += 1
@@ -266,16 +282,10 @@ def _about(request: ApprovalRequest, what: str) -> str:
     return f"{request.action} ({request.id}) {what} (for {request.rule}: {request.message})"
 
 
-def _is_postponed(task: TaskRecord) -> bool:
-    return task.state == "ready" and task.started is not None and task.ready_at > time.time()
-
-
-def _remove(request: ApprovalRequest, tx: Transaction) -> bool:
+def _remove(request: ApprovalRequest, tx: Transaction) -> None:
     requests = approval_keys.read(tx)
-    if requests.pop(request.task, None) != request:
-        return False
-    approval_keys.write(tx, requests)
-    return True
+    if requests.pop(request.task, None) == request:
+        approval_keys.write(tx, requests)
 
 
 def _record_of_submission(request: ApprovalRequest) -> dict[str, Any]:

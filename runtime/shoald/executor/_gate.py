@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 
 from shoal.board import Transaction, encode
 from shoal.tasks import Retry, Task
+from shoal.tasks.record import TaskRecord
 from shoal.tasks.store import RETRY_SECONDS, TRANSIENT_ERRORS
 from shoald.executor._failures import FOR_THE_RULES, QUOTED_CHARACTERS, is_decision
 from shoald.kinds import Action
@@ -26,7 +27,7 @@ from shoald.process.context import Context
 from shoald.process.terminal import printable
 
 MAX_WAITING = 32  # requests for one action; its further runs wait for their turn
-POSTPONED_SECONDS = 3600.0  # the monitor wakes a task sooner if there is news
+_UNTIL_WOKEN_SECONDS = 1000 * 86400.0  # far longer than any pause that an action asks for
 _DESCRIBED_CHARACTERS = 2000
 _PLAIN_ID = re.compile(r"\w[\w.:/-]{0,63}", re.ASCII)  # safe to paste into a shell
 
@@ -41,6 +42,12 @@ def settings_digest(delivery: Delivery) -> str:
 
 def _digest(data: bytes) -> str:
     return blake2b(data, digest_size=16).hexdigest()
+
+
+def waits_at_gate(task: TaskRecord) -> bool:
+    """Whether the gate has postponed it. A backoff, or an action's own `Retry`, is shorter."""
+    pause = task.ready_at - task.started if task.started else 0.0
+    return task.state == "ready" and pause > _UNTIL_WOKEN_SECONDS / 2
 
 
 def perform_if_approved(context: Context, delivery: Delivery, task: Task) -> object:
@@ -58,7 +65,7 @@ def perform_if_approved(context: Context, delivery: Delivery, task: Task) -> obj
         log.warning("%s cannot ask for approval yet: %s", delivery.name, error)
         raise Retry(RETRY_SECONDS) from None
     if not is_approved:
-        raise Retry(POSTPONED_SECONDS)
+        raise Retry(_UNTIL_WOKEN_SECONDS)
     try:
         return delivery.perform(context, task)
     except Retry:
@@ -112,7 +119,7 @@ def _enter(new: ApprovalRequest, attempt: int, tx: Transaction) -> bool:
         elif old.state != "approved":
             return False
         elif attempt >= old.next_attempt:
-            old.has_started, old.next_attempt = True, attempt + 1
+            old.next_attempt = attempt + 1
             approval_keys.write(tx, requests)
             return True
     elif sum(each.action == new.action for each in requests.values()) >= MAX_WAITING:

@@ -43,11 +43,11 @@ class ApprovalRequest(Struct, kw_only=True):
     state: State = "waiting"
     by: str | None = None
     answered: float | None = None
-    has_started: bool = False
     next_attempt: int = 1  # an earlier one is of a new run, as after `shoal tasks retry`
     logged: State | None = None  # the state that LOG has
     sent_on: str | None = None  # the epoch of the board whose ASK key has had it
     notice: str | None = None  # what the rules did with it: "sent", or why they held it
+    ended_on: str | None = None  # the epoch of the board on which its ending has been told
 
     @property
     def rule(self) -> str:

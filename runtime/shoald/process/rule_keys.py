@@ -1,5 +1,6 @@
 """The keys in which the rules keep whatever must outlive their process."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
@@ -53,6 +54,26 @@ def cursor_key(key: str) -> str:
 def state_key(name: str) -> str:
     """The key shows the first word of the entry's name, by which `read_state` finds one kind."""
     return f"{STATE}{name.split(maxsplit=1)[0].lstrip('~')}.{_digest(name)}"
+
+
+class PendingWrites:
+    """The writes that have been made so far to some keys that the rules follow."""
+
+    def __init__(self, board: Board, keys: Iterable[str]) -> None:
+        self._board = board
+        self._versions = {key: board.version(key) for key in keys}
+        self._queued: int | None = None  # the rules' count of commits, once they have read those
+
+    def are_settled(self) -> bool:
+        """Whether the rules have read them, and what they decided is on disk."""
+        board = self._board
+        if not any(self._versions.values()):
+            return True
+        if self._queued is None:
+            if any(board.get(cursor_key(key), 0) < at for key, at in self._versions.items()):
+                return False
+            self._queued = board.get(QUEUED, 0)
+        return bool(board.get(ON_DISK, 0) >= self._queued)
 
 
 def has_state(board: Board) -> bool:

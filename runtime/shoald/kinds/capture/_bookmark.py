@@ -13,8 +13,7 @@ import json
 import os
 import time
 import zlib
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shoal.errors import ShoalError
 from shoal.storage import atomic_write
@@ -26,13 +25,11 @@ _SAVE_SECONDS = 2.0
 _SETTLE_SECONDS = 2.0
 
 
-@dataclass
-class _Checkpoint:
+class _Checkpoint(NamedTuple):
     """A position that is waiting to go to disk."""
 
     record: list[Any]
-    versions: dict[str, int]  # of the event keys; the rules must read this far
-    queued: int | None = None  # once they have: their commit, which must reach the disk
+    events: rule_keys.PendingWrites  # those that it has passed
 
 
 class Bookmark:
@@ -107,23 +104,12 @@ class Bookmark:
             if not latest[0] or latest == self._taken:
                 return True
             followed = filter(self._feed.is_followed, self.event_keys)
-            versions = {key: self._board.version(key) for key in followed}
-            self._checkpoint, self._taken = _Checkpoint(self._on_board(), versions), latest
-        if self._is_settled(self._checkpoint):
+            events = rule_keys.PendingWrites(self._board, followed)
+            self._checkpoint, self._taken = _Checkpoint(self._on_board(), events), latest
+        if self._checkpoint.events.are_settled():
             self._write(self._checkpoint.record)
             self._checkpoint, self._due = None, time.monotonic() + _SAVE_SECONDS
         return False
-
-    def _is_settled(self, checkpoint: _Checkpoint) -> bool:
-        """Whether the rules have read its events, and what they decided is on disk."""
-        if not checkpoint.versions:
-            return True
-        if checkpoint.queued is None:
-            for key, version in checkpoint.versions.items():
-                if self._board.get(rule_keys.cursor_key(key), 0) < version:
-                    return False
-            checkpoint.queued = self._board.get(rule_keys.QUEUED, 0)
-        return bool(self._board.get(rule_keys.ON_DISK, 0) >= checkpoint.queued)
 
     def _write(self, record: list[Any]) -> None:
         try:
