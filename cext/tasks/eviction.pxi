@@ -21,6 +21,10 @@ cdef class WriteMeter:
         self.written += tasks * self.task_share + more
         return self.written >= self.look_at
 
+    cdef inline bint is_due(self, double tasks) noexcept:
+        """What `count` would return."""
+        return self.written + tasks * self.task_share >= self.look_at
+
     def look_after(self, double more):
         self.look_at = self.written + more
 

@@ -76,10 +76,20 @@ cdef class FastStep:
 cdef class FastSubmit(FastStep):
     """Opens a task that has no blob and no dependencies, unless it is to be journalled."""
 
-    def submit(self, TaskRecord record not None, int64_t ended, int64_t max_tasks):
+    cdef object submitter
+    cdef WriteMeter meter
+    cdef int64_t max_tasks
+
+    def __init__(self, store, submitter, max_tasks):
+        FastStep.__init__(self, store)
+        self.submitter, self.meter, self.max_tasks = submitter, store.evictor.meter, max_tasks
+
+    cpdef bint submit(self, TaskRecord record) except -1:
+        if self.meter.is_due(1):
+            return False
         step, named, durable = step_begin(self.board), record.id, record.durable
         cdef int head_key = step_key(step, self.head, "")
-        if (head := self.admit(record, step_read(step, head_key), ended, max_tasks)) is None:
+        if (head := self.admit(record, step_read(step, head_key))) is None:
             return False
         cdef str name = slug(named) if named else next(identity["task_ids"])
         cdef int key = step_key(step, self.open_, name)
@@ -90,13 +100,14 @@ cdef class FastSubmit(FastStep):
         set_key(step, self.bell, None)
         set_record(step, key, record, None)
         if step_commit(step):
+            self.meter.count(1)
             return True
         record.id, record.durable = named, durable
         return False
 
-    def open(self, tx, TaskRecord record not None, int64_t ended, int64_t max_tasks):
+    def open(self, tx, TaskRecord record not None):
         """Do it in the caller's transaction, for a task that has an id and is not durable."""
-        if (head := self.admit(record, tx.get(self.head), ended, max_tasks)) is None:
+        if (head := self.admit(record, tx.get(self.head))) is None:
             return False
         cdef str name = slug(record.id), key = self.open_ + name
         if not (key in tx or self.done_ + name in tx):
@@ -105,16 +116,39 @@ cdef class FastSubmit(FastStep):
             tx.set(self.bell, None)
         return True
 
-    cdef list admit(self, TaskRecord record, list head, int64_t ended, int64_t max_tasks):
+    cdef list admit(self, TaskRecord record, list head):
         """Give the task its serial, and return the next head. None if it needs the general step."""
         if head is None or record.payload is None or record.after is not None:
             return None
         _, journal, count = head
-        cdef int64_t opened = count
-        if journal is not None and record.durable or not 0 <= opened - ended < max_tasks:
+        cdef int64_t opened = count, ended = self.submitter._ended
+        if journal is not None and record.durable or not 0 <= opened - ended < self.max_tasks:
             return None
         record.serial = opened + 1
         return [FORMAT, journal, record.serial]
+
+
+cdef class SubmitMethod:
+    """TaskBus.submit. In Python, passing its options on would take a third of the call."""
+
+    cdef public object keep, disposable, _submitter
+    cdef public FastSubmit _fast_submit
+
+    @cython.binding(True)
+    def submit(
+        self, kind, payload=None, *, id=None, priority=0, reward=1.0, after=(), attempts=3,
+        delay=None, timeout=None, deadline=None, needs=None, affinity=None, core=False,
+        durable=True, inputs=None, group=None
+    ):
+        """Accept a task, and return its id. An `id` that is still remembered changes nothing."""
+        cdef TaskRecord record = new_record(
+            self.keep, kind, payload, id, priority, reward, after, attempts, delay, timeout,
+            deadline, needs, affinity, core, durable, inputs, group
+        )
+        record.disposable = self.disposable
+        if self._fast_submit is None or not self._fast_submit.submit(record):
+            self._submitter.submit_generally(record)
+        return record.id
 
 
 @cython.final

@@ -176,9 +176,11 @@ cpdef list attempt_of(TaskRecord t, outcome, started, finished, error):
 
 
 @cython.binding(True)
-def new_record(keep, kind, payload=None, id=None, priority=0, reward=1.0, after=(), attempts=3,
-               delay=None, timeout=None, deadline=None, needs=None, affinity=None, core=False,
-               durable=True, inputs=None, group=None):
+cpdef TaskRecord new_record(
+    keep, kind, payload=None, id=None, priority=0, reward=1.0, after=(), attempts=3, delay=None,
+    timeout=None, deadline=None, needs=None, affinity=None, core=False, durable=True, inputs=None,
+    group=None
+):
     """Check the arguments of `submit`. A task with no id gets "" here, and an id when submitted."""
     if type(attempts) is not int or not 1 <= attempts < LARGEST:
         raise InvalidTask(f"attempts must be a whole number, 1 or more, not {attempts!r}")

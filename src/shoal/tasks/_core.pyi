@@ -5,6 +5,7 @@ from typing import Any
 from shoal.board import Transaction
 from shoal.tasks._fleet_interface import Scheduler
 from shoal.tasks._lease import Lease
+from shoal.tasks._submission import TaskSubmitter
 from shoal.tasks._transitions import Transitions
 from shoal.tasks._view import TaskView
 from shoal.tasks.store import Store
@@ -144,9 +145,35 @@ class YieldingLock:
     def __exit__(self, kind: object, error: object, trace: object) -> None: ...
 
 class FastSubmit:
-    def __init__(self, store: Store) -> None: ...
-    def submit(self, record: TaskRecord, ended: int, max_tasks: int) -> bool: ...
-    def open(self, tx: Transaction, record: TaskRecord, ended: int, max_tasks: int) -> bool: ...
+    def __init__(self, store: Store, submitter: TaskSubmitter, max_tasks: int) -> None: ...
+    def submit(self, record: TaskRecord) -> bool: ...
+    def open(self, tx: Transaction, record: TaskRecord) -> bool: ...
+
+class SubmitMethod:
+    keep: float
+    disposable: bool
+    _submitter: TaskSubmitter
+    _fast_submit: FastSubmit | None
+    def submit(
+        self,
+        kind: str,
+        payload: Any = None,
+        *,
+        id: str | None = None,
+        priority: float = 0,
+        reward: float = 1.0,
+        after: Iterable[str] = (),
+        attempts: int = 3,
+        delay: float | str | None = None,
+        timeout: float | str | None = None,
+        deadline: float | None = None,
+        needs: Mapping[str, float] | None = None,
+        affinity: str | None = None,
+        core: bool = False,
+        durable: bool = True,
+        inputs: Mapping[str, Any] | None = None,
+        group: str | None = None,
+    ) -> str: ...
 
 class FastClaim:
     def __init__(

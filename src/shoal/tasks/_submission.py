@@ -31,16 +31,21 @@ class TaskSubmitter:
         self._meter = store.evictor.meter
         self._max_tasks = max_tasks
         self._cycles = CycleFinder(store.keys)
-        self._fast = FastSubmit(store) if store.is_compiled else None
+        self.fast = FastSubmit(store, self, max_tasks) if store.is_compiled else None
         is_local = isinstance(store.board, Blackboard)
         self._group = GroupCommit(store, self) if is_local else None
         self._ended = 0  # at least this many tasks have ended
 
     def submit_one(self, record: TaskRecord) -> None:
         """`submit`, by a shorter way for a small task with no dependencies and no journal."""
+        if not (self.fast and self.fast.submit(record)):
+            self.submit_generally(record)
+
+    def submit_generally(self, record: TaskRecord) -> None:
+        """`submit_one`, without trying the compiled step."""
         if record.after or record.blob or self._meter.count(1):
             self.submit([record])
-        elif not (self._fast and self._fast.submit(record, self._ended, self._max_tasks)):
+        else:
             self._submit_small(record)
 
     def _submit_small(self, record: TaskRecord) -> None:
@@ -110,7 +115,7 @@ class TaskSubmitter:
 
     def open_one(self, tx: Transaction, record: TaskRecord) -> None:
         """`open_new`, for one task that has an id and is not durable."""
-        if not (self._fast and self._fast.open(tx, record, self._ended, self._max_tasks)):
+        if not (self.fast and self.fast.open(tx, record)):
             self.open_new(tx, [record], self._max_tasks)
 
     def open_new(

@@ -12,6 +12,7 @@ from shoal.board import Board, decode
 from shoal.tasks import _recovery
 from shoal.tasks._calls import CallSubmitter
 from shoal.tasks._claim import Claimer
+from shoal.tasks._core import SubmitMethod
 from shoal.tasks._future import FutureCollector, TaskFuture
 from shoal.tasks._lease import Lease
 from shoal.tasks._submission import TaskSubmitter
@@ -45,7 +46,7 @@ LOOK_AGAIN_SECONDS = 0.25  # while waiting for a result: the task may have lapse
 MOST_AT_ONCE = 10_000
 
 
-class TaskBus(TaskQueries, FleetControls):
+class TaskBus(SubmitMethod, TaskQueries, FleetControls):
     """A handle on the tasks called `name` on a board. It is safe to share between threads.
 
     `journal` is a SQLite file that carries tasks over a reboot; once one handle has named it,
@@ -53,6 +54,8 @@ class TaskBus(TaskQueries, FleetControls):
     remembered for `keep` seconds after they end. `disposable` says that nobody is going to read
     their results, which then count as read from the start.
     """
+
+    # `submit` is compiled, in cext/tasks/fast_path.pxi.
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class TaskBus(TaskQueries, FleetControls):
         self._callers = CallerHeartbeat(self._registry)
         self._scheduler = FleetScheduler(store.keys, self._registry, Fifo())
         self._submitter = TaskSubmitter(store, self.max_tasks)
+        self._fast_submit = self._submitter.fast
         self._transitions = Transitions(store, self._stats.observe, self._stats.successes)
         self._claimer = Claimer(store, self._transitions, self._scheduler)
         self._stuck = StuckDetector(store.keys, self._claimer, self._scheduler, self._registry)
@@ -101,35 +105,6 @@ class TaskBus(TaskQueries, FleetControls):
     @property
     def aio(self) -> "AsyncBus":
         return AsyncBus(self)
-
-    def submit(
-        self,
-        kind: str,
-        payload: Any = None,
-        *,
-        id: str | None = None,
-        priority: float = 0,
-        reward: float = 1.0,
-        after: Iterable[str] = (),
-        attempts: int = 3,
-        delay: float | str | None = None,
-        timeout: float | str | None = None,
-        deadline: float | None = None,
-        needs: Mapping[str, float] | None = None,
-        affinity: str | None = None,
-        core: bool = False,
-        durable: bool = True,
-        inputs: Mapping[str, Any] | None = None,
-        group: str | None = None,
-    ) -> str:
-        """Accept a task, and return its id. An `id` that is still remembered changes nothing."""
-        record = new_record(
-            self.keep, kind, payload, id, priority, reward, after, attempts, delay, timeout,
-            deadline, needs, affinity, core, durable, inputs, group,
-        )  # fmt: skip
-        record.disposable = self.disposable
-        self._submitter.submit_one(record)
-        return record.id
 
     def submit_many(
         self, tasks: Iterable[Mapping[str, Any] | tuple[str, Any]], *, fence: Fence | None = None
