@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import resource
 import signal
@@ -191,10 +192,14 @@ def test_a_kill_before_the_lock_file_is_written_loses_no_later_task(bus, reboot,
     assert acknowledged == ([1, 2, 3] if step == "write" else [1, 3])
 
 
-def test_submit_returns_only_after_its_frame_is_synced(bus, path, monkeypatch):
-    synced, sync = [], os.fdatasync
-    log = path.with_name("journal.db-log")
-    monkeypatch.setattr(os, "fdatasync", lambda fd: synced.append(log.read_bytes()) or sync(fd))
+def test_submit_returns_only_after_a_synchronous_write(bus, monkeypatch):
+    def pwrite(descriptor, data, offset):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DSYNC:
+            synced.append(bytes(data))
+        return original(descriptor, data, offset)
+
+    synced, original = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", pwrite)
     assert bus.submit("k").encode() in synced[-1]
 
 

@@ -7,6 +7,9 @@
 3. Wait   The others know that the leader has yet to collect, and sleep until `synced` is written.
           That comes after the lock is given up, or those who wake would preempt its holder.
 
+Left alone, busy submitters would split into two groups that take turns. So a leader first lingers
+for those of the last group to post again. A lone submitter never waits.
+
 The store commits a transaction only after its sync, so a receipt means that the tasks are on disk.
 A post that the receipts pass over is never accepted later, and its submitter goes on alone.
 Nothing rests on there being one leader, since a receipt is written only if no other covers its
@@ -15,7 +18,6 @@ posts. The key of a leader that is killed or paused lapses, and another takes ov
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import dropwhile, starmap
 from typing import TYPE_CHECKING
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 POSTS_HELD = RECEIPTS_HELD = 64
 LEAD_SECONDS = LOOK_AGAIN_SECONDS = 0.05
+LINGER_SECONDS = 60e-6
 STALE_SECONDS = 1.0  # the submitter of an older post may be long dead
 
 
@@ -46,28 +49,47 @@ class GroupCommit:
         """False unless it is known to be accepted. Submit it alone then, under the same id."""
         board, keys = self._board, self._keys
         try:
-            rounds = board.version(keys.synced) or self._prepare()
+            if not board.version(keys.receipts):
+                self._prepare()
             post = board.set(keys.posted, [record.pack(), is_named, max_tasks])
-            first = last = 0
-            while last < post:
-                if board.set_if_version(keys.leader, None, 0, LEAD_SECONDS):
-                    self._lead(post)
-                else:
-                    with suppress(TimeoutError):
-                        rounds = board.wait(keys.synced, rounds, LOOK_AGAIN_SECONDS).version
-                first, last = board.get(keys.receipts) or (post + 1, post)  # or it was cleared
+            first, last = self._await_receipt(post)
         except BoardFull:
             return False
         if first <= post:
             return True
         return any(first <= post <= last for _, (first, last), _, _ in board.history(keys.receipts))
 
-    def _prepare(self) -> int:
+    def _prepare(self) -> None:
         board, keys = self._board, self._keys
         board.declare(keys.posted, history=POSTS_HELD)
         board.declare(keys.receipts, history=RECEIPTS_HELD)
         board.set_if_version(keys.receipts, [1, 0], 0)
-        return board.set(keys.synced, None)
+
+    def _await_receipt(self, post: int) -> Sequence[int]:
+        """The first receipt seen that reaches the post."""
+        board, keys = self._board, self._keys
+        while True:
+            rounds = board.version(keys.synced)
+            # There is none if the board has been cleared.
+            receipt: Sequence[int] = board.get(keys.receipts) or (post + 1, post)
+            if receipt[1] >= post:
+                return receipt
+            if board.set_if_version(keys.leader, None, 0, LEAD_SECONDS):
+                self._lead(post)
+                board.set(keys.synced, None)
+                continue
+            try:  # noqa: SIM105  # `suppress` is slow
+                board.wait(keys.synced, rounds, LOOK_AGAIN_SECONDS)
+            except TimeoutError:
+                pass
+
+    def _linger(self) -> None:
+        """Give the last group time to post again, for as long as posts keep coming."""
+        board, keys = self._board, self._keys
+        seen, expected = 0, board.get(keys.expected, 0)
+        while seen < (posted := board.version(keys.posted)) < expected:
+            seen = posted
+            time.sleep(LINGER_SECONDS)
 
     def _lead(self, own: int) -> None:
         board, keys, submitter = self._board, self._keys, self._submitter
@@ -76,6 +98,7 @@ class GroupCommit:
 
         def collect() -> Sequence[TaskRecord]:
             nonlocal records, first, last, limit, has_names
+            self._linger()
             board.delete(keys.leader)
             posts = board.history(keys.posted, board[keys.receipts][1])
             last = posts[-1].version if posts else own
@@ -90,6 +113,8 @@ class GroupCommit:
         def admit(tx: Transaction) -> Sequence[TaskRecord]:
             if not (_add_receipt(tx, keys, first, last) and records):
                 return ()
+            if len(records) > 1:
+                tx.set(keys.expected, board.version(keys.posted) + len(records), LEAD_SECONDS)
             if has_names:  # a task that is not durable may have taken one, with no lock
                 return submitter.open_new(tx, records, limit)
             submitter.open(tx, records, limit)
@@ -100,7 +125,6 @@ class GroupCommit:
         except Exception:  # which need not be every task's: one may have had a lower limit
             board.delete(keys.leader)
             board.transact(lambda tx: _add_receipt(tx, keys, last + 1, last))
-        board.set(keys.synced, None)
 
 
 def _add_receipt(tx: Transaction, keys: Keys, first: int, last: int) -> bool:

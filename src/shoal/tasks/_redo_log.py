@@ -25,7 +25,7 @@ class RedoLog:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        flags = os.O_RDWR | os.O_CREAT
+        flags = os.O_RDWR | os.O_CREAT | os.O_DSYNC
         try:
             descriptor = os.open(path, flags | os.O_DIRECT, 0o644)
         except OSError as error:
@@ -87,7 +87,6 @@ class RedoLog:
     def _write(self, blocks: memoryview | mmap.mmap, start: int) -> None:
         if os.pwrite(self._file.fileno(), blocks, start) < len(blocks):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        os.fdatasync(self._file.fileno())
 
 
 def _whole_blocks(size: int) -> int:

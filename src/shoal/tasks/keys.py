@@ -15,6 +15,7 @@
     bell          written whenever there may be new work, to wake those who wait
     posted        a history of tasks on their way to the journal; `receipts` says which got there
     leader        there while a submitter is about to collect those; `synced` is written after
+    expected      the version that `posted` will reach if the last group all post again
     attempts      a history of Attempts
     failures      the Attempts that failed their tasks for good; its reader declares a history
     damaged       why the journal cannot be read, once some process has found that it cannot
@@ -69,6 +70,7 @@ class Keys:
         self.receipts = root + "receipts"
         self.leader = root + "leader"
         self.synced = root + "synced"
+        self.expected = root + "expected"
         self.attempts = root + "attempts"
         self.failures = root + "failures"
         self.damaged = root + "damaged"
