@@ -113,6 +113,20 @@ def test_arrays_are_writable_and_nobody_elses():
         assert np.array_equal(pool.submit(recall).result(20), array)
 
 
+def sum_then_write(array, index):
+    total = array.sum()
+    if index is not None:
+        array[index] = -1
+    return total
+
+
+def test_what_one_call_writes_to_its_array_never_shows_in_the_next():
+    with Executor(1) as pool:
+        for n, index in enumerate([None] * 3 + [0, -1, 1 << 18, None, None] * 4):
+            array = np.full(1 << 19, n)
+            assert pool.submit(sum_then_write, array, index).result(20) == n << 19
+
+
 def test_a_result_is_mapped_and_outlives_the_executor_without_keeping_the_rest(monkeypatch):
     monkeypatch.setattr("shoal.executor._pool.MOST_MAPPED_BYTES", 1 << 20)
     with Executor(1) as pool:

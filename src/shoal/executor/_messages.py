@@ -3,6 +3,7 @@
 import copyreg
 import io
 import pickle
+from collections import deque
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from itertools import count
@@ -76,7 +77,9 @@ def _stays_in_pickle(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> 
     return False
 
 
-def load(board: UnnamedBoard, message: Message, share: bool = True) -> Any:
+def load(
+    board: UnnamedBoard, message: Message, share: bool = True, spares: deque[Any] | None = None
+) -> Any:
     """Its arrays are writable, as unpickled ones are. With `share` they are mapped, not copied."""
     if isinstance(message, bytes):
         return pickle.loads(message)
@@ -86,7 +89,9 @@ def load(board: UnnamedBoard, message: Message, share: bool = True) -> Any:
     return pickle.loads(
         pickled[0] if len(pickled) == 1 else b"".join(pickled),
         buffers=[
-            copy_on_write(parts[0]) if share and len(parts) == 1 else numpy.concatenate(parts)
+            copy_on_write(parts[0], spares)
+            if share and len(parts) == 1
+            else numpy.concatenate(parts)
             for parts in buffers
         ],
     )

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from shoal.executor._messages import Dumper, Message, cannot_load, load
 # A wait first spins for about as long as a wake-up takes, unless there is only one core.
 SPIN_SECONDS = 100e-6 if len(os.sched_getaffinity(0)) > 1 else 0.0
 BULK_NAP_SECONDS = 0.0005
+SPARE_MAPPINGS = 4
 PARENT_KEY = "parent"  # ephemeral
 LOOK_FOR_PARENT_SECONDS = 1.0
 
@@ -47,6 +49,7 @@ def work(
 
 def _serve(board: UnnamedBoard, me: int, most_calls: int | None) -> None:
     dumper = Dumper(board, str(me))
+    spares: deque[Any] = deque(maxlen=SPARE_MAPPINGS)
     take, wake_key, done = partial(_calls.take, me), f"wake.{me}", 0
     while done != most_calls:
         if "bulk" in board and f"call.{board.get('next', 1)}" not in board:
@@ -58,19 +61,21 @@ def _serve(board: UnnamedBoard, me: int, most_calls: int | None) -> None:
                 return
             board.wait(wake_key, woken, None, SPIN_SECONDS)
         elif call[1] is not None:
-            _run(board, me, call[0], call[1], dumper)
+            _run(board, me, call[0], call[1], dumper, spares)
             done += 1
     board.transact(partial(_calls.retire, me))
 
 
-def _run(board: UnnamedBoard, me: int, number: int, call: Message, dumper: Dumper) -> None:
+def _run(
+    board: UnnamedBoard, me: int, number: int, call: Message, dumper: Dumper, spares: deque[Any]
+) -> None:
     """The outcome is (result, None), or (exception, the text of its traceback).
 
     It is given before the arguments are dropped, since unmapping large ones takes a while.
     """
     loaded = False
     try:
-        function, args, kwargs = load(board, call)
+        function, args, kwargs = load(board, call, True, spares)
         loaded = True
         outcome = dumper.dump((function(*args, **kwargs), None))
     except BaseException as error:

@@ -52,7 +52,7 @@ class GroupCommit:
             if not board.version(keys.receipts):
                 self._prepare()
             post = board.set(keys.posted, [record.pack(), is_named, max_tasks])
-            first, last = self._await_receipt(post)
+            first, _ = self._await_receipt(post)
         except BoardFull:
             return False
         if first <= post:
