@@ -25,18 +25,25 @@ _USB_SERIAL = "ttyUSB", "ttyACM"
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """`shoal check` and `shoal doctor` say what is missing, and `shoal unit` opens up to it."""
+    """`shoal check` and `shoal doctor` say what is missing, and `shoal unit` opens up to it.
+
+    - `reads` and `writes` are files, and `visible` are other paths that it looks at.
+    - `programs` are sought on the PATH, and `calls` are "module:function" names.
+    - `devices` are values for systemd's DeviceAllow, `groups` are groups that its user must be in,
+      and `ports` are those that it listens on.
+    - `sees_processes` is true if it looks at other users' processes.
+    """
 
     extras: Mapping[str, str] = field(default_factory=dict)  # each with a module that it brings
     programs: Sequence[str] = ()
     search_path: str | None = None  # for `programs`, if it is not the daemon's own PATH
-    calls: Sequence[str] = ()  # "module:function"
-    reads: Sequence[Path] = ()  # files
+    calls: Sequence[str] = ()
+    reads: Sequence[Path] = ()
     writes: Sequence[Path] = ()  # files, which may have to be created
     visible: Sequence[Path] = ()  # other paths, which the unit must not hide
-    devices: Sequence[str] = ()  # as systemd's DeviceAllow names them
+    devices: Sequence[str] = ()
     groups: Sequence[str] = ()
-    ports: Sequence[int] = ()  # that it listens on
+    ports: Sequence[int] = ()
     sees_processes: bool = False  # of other users; any code of the user's own may want to
 
     @classmethod

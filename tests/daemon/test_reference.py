@@ -1,5 +1,6 @@
 """The reference comes from the code: docs/configuration.md, and `shoal help`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +25,8 @@ def topics():
         for table, registry in reference.REGISTRIES.items()
         for name in registry.built_in
     ]
-    return [*reference.tables(), *kinds, *reference.shared_fields(), *reference.functions()]
+    others = *reference.shared_fields(), *reference.functions(), *reference.guides()
+    return [*reference.tables(), *kinds, *others]
 
 
 def helped(*words):
@@ -73,6 +75,8 @@ def test_help_lists_every_topic_and_prints_all_of_it(topics):
     for topic in topics:
         assert topic.name in listed
         status, text = helped(topic.name)
+        for name in re.findall(r"More: `shoal help (\S+)`", text):
+            text += helped(name)[1]
         parts = [topic.summary, topic.fine_print, *topic.keys.values()]
         parts += [part for field in topic.fields for part in (field.meaning, field.fine_print)]
         assert (status, [p for p in parts if " ".join(p.split()) not in text]) == (0, [])
@@ -83,7 +87,8 @@ def test_help_lists_every_topic_and_prints_all_of_it(topics):
     [
         ("tail", ["tail capture:", "multiline: string", "history: integer"]),
         ("mqtt", ["mqtt capture:", "mqtt action:"]),
-        ("[[rule]]", ["escalate.after: duration"]),
+        ("[[rule]]", ["escalate.after: duration", "More: `shoal help rule.by`"]),
+        ("restarts", ["decide.db"]),
         ("now()", ["Unix"]),
         ("swarm", ["cohesion: number; default: 0.7", "shoal swarm --help"]),
         ("doctor", ["Usage:"]),

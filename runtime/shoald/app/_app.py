@@ -54,7 +54,33 @@ _DIFFERS = (
 class App(Declarer):
     """A daemon's config, in Python. Every keyword is a field of docs/configuration.md.
 
-    Its paths are taken from the directory of the file that makes it.
+    A dict is a table, `for_` stands for `for`, and a keyword that is None is left out. A Path, a
+    timedelta and an Enum may stand for a path, a duration and a value. Relative paths begin at the
+    directory of the file that makes the app. Wherever a field names an action, a function may stand
+    for it, and becomes an action if it is not yet one.
+
+    A decorator names its part after the function, unless you give a name first, as in
+    `@app.capture("soil", every="1s")`. All but `task` return the function unchanged. Closures and
+    bound methods will do. A call that adds a part without a function returns the part's name.
+
+    For `shoal run` and the other commands, the file must leave one App in a global, or call one of
+    several `app`. The supervisor never imports the file. A short-lived process imports it, within
+    60 s, and reports what it declares. Then each process that needs one of its functions imports it
+    again, in the file's directory.
+
+    Those processes run a copy of the file, of the modules beside it that it imports, and of a TOML
+    file that it loads. The copy is taken at the start or the last reload, so a restart never reads
+    a half-edited file. What `shoal reload` restarts depends on what you edited:
+
+    - For a field, it restarts what the same edit to a TOML file would.
+    - For a function, or a function or constant that it names, it restarts the process that runs it.
+      All actions and tasks count as one process.
+    - For any other top-level statement, or a module beside the file, it restarts every process that
+      runs one of your functions.
+    - For a comment or the layout, it restarts nothing.
+
+    An edit to an installed package, to a data file, or to a function that only a "module:function"
+    string names needs a restart of the daemon.
     """
 
     def __init__(self, name: str, **fields: Any) -> None:
@@ -102,6 +128,8 @@ class App(Declarer):
         """Write what a generator yields, or what a function returns in each period `every`.
 
         The key is the function's name, or the one given. With `kind`, add a capture of that kind.
+
+        The keywords are the fields that `shoal help capture.python` lists, such as `unique`.
         """
 
         def add(name: str, function: Callable[..., Any]) -> None:
@@ -129,6 +157,8 @@ class App(Declarer):
 
         The function is handed the decision, or else the event and the arguments whose types its
         signature declares: see `shoal help action.python`.
+
+        A run may be delivered twice, with the same `decision["id"]`.
         """
 
         def add(name: str, function: Callable[..., Any]) -> None:
@@ -145,7 +175,11 @@ class App(Declarer):
         self, name: str | None = None, /, *, argv: None = None, **fields: Any
     ) -> Callable[[F], F]: ...
     def process(self, subject: Any = None, /, **fields: Any) -> Any:
-        """Keep a function running in a process of its own. With `argv`, supervise that program."""
+        """Keep a function running in a process of its own. With `argv`, supervise that program.
+
+        The keywords are `env` and `alive`. The function is stopped by a SystemExit, so its
+        `finally` blocks run.
+        """
 
         def add(name: str, function: Callable[..., Any]) -> None:
             check_arguments(f"process.{name}", function, 0, "no argument: it can use app.board")
@@ -160,7 +194,20 @@ class App(Declarer):
     @overload
     def function(self, name: str | None = None, /) -> Callable[[F], F]: ...
     def function(self, subject: Any = None, /) -> Any:
-        """Let this app's expressions call it. It is not called if an argument is unknown."""
+        """Let this app's expressions call it, with positional arguments.
+
+        If an argument is unknown, it is not called, and the result is unknown. So is a result of
+        None or NaN. One that is annotated `-> bool` is a condition, for `count_over`. It cannot
+        have the name of a built-in function.
+
+        It may be called several times for one write, and all rules wait for it. So it should depend
+        on its arguments alone, leave them unchanged, and never block. An exception is the rule's
+        error, and so is taking 250 ms, whether it computes or waits. Compiled code that ignores
+        signals is reported only when it returns.
+
+        `shoal why` imports the file to explain a rule that calls it, but only if the file belongs
+        to you or to root.
+        """
 
         def add(name: str, function: Callable[..., Any]) -> None:
             place = f"function {name}"
@@ -201,6 +248,9 @@ class App(Declarer):
         """As `@bus.task`, with a supervised worker. Tasks that name one `worker` share it.
 
         A keyword that `@bus.task` does not take is a field of that `[worker.NAME]`.
+
+        The task is named by `kind`, and can still be called directly. A rule's actions have
+        processes of their own, so a slow task delays none of them.
         """
         options = {name: fields.pop(name) for name in _TASK_OPTIONS & fields.keys()}
 
@@ -264,7 +314,10 @@ class App(Declarer):
         return TaskBus(self.board)
 
     def check(self) -> None:
-        """Raise a ConfigError for the first mistake, as `shoal check` would name it."""
+        """Raise a ConfigError for the first mistake, as `shoal check` would name it.
+
+        The message names the line that made the mistake. `simulate` and `run` check too.
+        """
         self._config()
 
     def simulate(
@@ -276,11 +329,18 @@ class App(Declarer):
     ) -> Simulation:
         """The rules on a virtual clock, from `start`. Only the `actions` given really run.
 
-        To those, `app.board` is a copy of the simulation's keys, and rules see what they write.
+        `start` is a datetime or ISO text, in the app's zone unless it has its own. By default it is
+        noon on Monday 1 January 2001.
+
+        `actions=True` runs all actions. Each runs once, in this process, and its exception reaches
+        the caller. To them, `app.board` is a copy of the simulation's keys, and rules see what they
+        write. Of any other action, only the keys of a `set` or a `result` are written. A decision
+        that waits for approval lapses unless the simulation approves or denies it.
 
         `model` stands in for the LLM. It is handed each question as a dict, and returns the fields
-        of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or
-        None to be down. The score is 100 unless it gives another.
+        of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or None
+        to be down. The score is 100 unless it gives another. With no `model`, a rule that would ask
+        uses its fallback.
         """
         return Simulation(Pipeline.compile(self._config()), start, actions, self._on_board, model)
 
@@ -300,6 +360,9 @@ class App(Declarer):
         """Become `shoal run` on the file that calls this, unless that is being imported.
 
         The process is replaced, since a supervisor must hold no thread or module of the user's.
+
+        Like `running`, it refuses an app that differs when the file is imported, such as one with a
+        rule under `if __name__ == "__main__"`.
         """
         if AppSource.installed:
             raise RunCalled

@@ -49,9 +49,45 @@ def backtest(
 ) -> None:
     """Run the rules over past data, on a virtual clock. No action runs.
 
-    An INPUT is a table (CSV, TSV or JSON Lines: a time column, and a key for each other column), an
-    answer of Prometheus, a recording (.mcap), or KEY=FILE: a table's only value column, or a log
-    as capture KEY reads it.
+    Each INPUT is one of these:
+
+    FILE.csv, FILE.tsv or FILE.jsonl is a table, with a time column and a key for each other column
+    or sensor. Its rows may come in any order. An empty cell writes nothing, and NaN or
+    "unavailable" makes its key unknown. `shoal help capture.table` says more.
+
+    FILE.json is what Prometheus answered to query or query_range, with a key for each series.
+
+    FILE.mcap is a recording from `shoal record`, with its deletions and expiries. A key that it has
+    is taken from it alone, and no action writes that key.
+
+    KEY=TABLE puts the table's only value column or series under KEY, or several series under
+    KEY.SERIES. If KEY is a `table` capture, the file is read as that capture would read it.
+
+    KEY=LOG is read as the capture KEY would read it, and may be compressed. For a `journal`
+    capture, give the output of `journalctl --output=json`; for a `webhook`, one body on each line;
+    and for `http`, Prometheus text with timestamps, or a table whose columns are its keys. A line's
+    time is at its start, or in a field or group called `time`. Lines with no time are put 1 ms
+    apart, and a step backward is clamped and counted.
+
+    Inputs are merged by time, and equal times keep their order. A time with no zone is in the
+    config's. Bad rows are counted, and the first ten are named.
+
+    The rules start with no state, no learned cases and no mutes, and feedback comes only from the
+    key `user.feedback`. Each action is taken to succeed at once: a `set` action's key is written
+    with its `ttl`, and so are the keys of a `result`, with an empty output. A rule whose action
+    writes 1,000 times at one instant is reported as a loop, and its later writes are left out.
+
+    Without --llm, calls of the model are only counted, so a rule has no answers to learn from. With
+    it, the model answers in no virtual time, so fewer questions share a call. It is told that
+    `evidence` was not run.
+
+    The incidents for --windows are a CSV file with the columns start and end, a JSON list of
+    [start, end], or a JSON object of such lists under the input files' names. --time-format settles
+    their times too. An incident with an `act` inside it is a hit, and an `act` outside them all is
+    a false alarm.
+
+    --plot draws a .png, .svg or .pdf file, and needs the extra `plot`. With --json, the summary
+    goes to stderr.
     """
     from shoald.backtest.incidents import Score, alarm_filter, read_windows
     from shoald.backtest.inputs import Inputs, path_of

@@ -17,6 +17,11 @@ from shoald.cli._options import json_option, load_to_evaluate, print_json, print
 def check(config_path: Path | None, show_schema: bool, as_json: bool) -> None:
     """Check CONFIG, explain its rules, and run its tests.
 
+    For each rule it prints the score, whether the rule acts at once or what it needs from the
+    model, and the limits that can hold it. It warns of a rule that can hardly or never act. That
+    includes one that reads a key that the `host` capture does not write or a group that a `pattern`
+    lacks, or that looks for text in a line that has become a table.
+
     The exit status is 2 if the file is refused, and 1 if one of its tests fails.
     """
     from shoald.config import odd_spaces, schema

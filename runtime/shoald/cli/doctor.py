@@ -27,6 +27,18 @@ def doctor(config_path: Path | None, board_name: str | None, as_json: bool) -> N
 
     It examines this machine, the board, and CONFIG or the config that last ran on the board.
     Run it as the daemon's user. The exit status is 1 if it finds a problem.
+
+    Of the machine, it checks for Linux 5.3 or later, for room in /dev/shm, whether logind's
+    RemoveIPC will delete the board at logout, and for boards that were unlinked while in use.
+
+    Of a board, it checks the permissions, the space and keys that are left, and the structure. It
+    looks for memory that views have pinned, paused processes that hold locks, the daemon's failing
+    processes, captures and actions, and a rule that reads a table's field as a key.
+
+    Of a config, it checks that its files can be read and written, its programs run and its
+    functions load. It checks the room on the disk, the token's mode, and the journal, decide.db and
+    the history for damage. It checks that the LLM server answers, takes the key and lists the
+    model, and it checks the hive and its server.
     """
     from shoald.config import load
     from shoald.doctor import examine

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -13,16 +14,17 @@ if TYPE_CHECKING:
     from shoald.reference import FieldDoc, Topic
 
 _WIDTH = 80
+_MOST_FINE_PRINT = 6000  # characters, of all of a topic's fields; past it, each is shown on request
 
 
 @click.command("help")
 @click.argument("topic", required=False)
 @click.pass_context
 def help_(context: click.Context, topic: str | None) -> None:
-    """Explain a config's table, kind or field, or a rule function.
+    """Explain a config's table, kind or field, a rule function, or how Shoal behaves.
 
-    TOPIC is, for instance, rule, capture.tail, rule.cooldown or avg_over. With none, the topics
-    are listed.
+    TOPIC is, for instance, rule, capture.tail, rule.cooldown, avg_over or restarts. With none, the
+    topics are listed.
     """
     from shoald.fields import nearest
 
@@ -44,7 +46,7 @@ def help_(context: click.Context, topic: str | None) -> None:
 
 
 def _names() -> dict[str, list[str]]:
-    from shoald.reference import REGISTRIES, functions, shared_fields, tables
+    from shoald.reference import REGISTRIES, functions, guides, shared_fields, tables
 
     kinds = {
         f"Kinds of {table}": [f"{table}.{name}" for name in registry.names()]
@@ -55,6 +57,7 @@ def _names() -> dict[str, list[str]]:
         **kinds,
         "Fields that several kinds share": [each.name for each in shared_fields()],
         "Rule functions": [each.name for each in functions()],
+        "How it behaves": [each.name for each in guides()],
     }
 
 
@@ -66,9 +69,9 @@ def _index() -> Iterator[str]:
 
 def _pages(name: str) -> Iterator[str]:
     """Each topic or field of that name. A kind may go without its table, so there may be two."""
-    from shoald.reference import REGISTRIES, functions, kind, shared_fields, tables
+    from shoald.reference import REGISTRIES, functions, guides, kind, shared_fields, tables
 
-    found = [(each, name) for each in (*tables(), *shared_fields(), *functions())]
+    found = [(each, name) for each in (*tables(), *shared_fields(), *functions(), *guides())]
     for table, registry in REGISTRIES.items():
         short = name.removeprefix(f"{table}.")
         if (first := short.partition(".")[0]) in registry:
@@ -82,12 +85,19 @@ def _pages(name: str) -> Iterator[str]:
 def _whole(topic: Topic) -> Iterator[str]:
     yield _reflowed(f"{topic.title.replace('`', '')}: {topic.summary}".removesuffix(": "))
     if topic.fields:
-        yield "Fields:\n" + "\n".join(map(_field, topic.fields))
+        yield "Fields:\n" + "\n".join(map(_field, _abridged(topic)))
     if topic.keys:
         keys = (f"  {key}\n{_reflowed(text, 6)}" for key, text in topic.keys.items())
         yield "Keys:\n" + "\n".join(keys)
     if topic.fine_print:
         yield _reflowed(topic.fine_print)
+
+
+def _abridged(topic: Topic) -> Iterator[FieldDoc]:
+    is_long = sum(len(each.fine_print) for each in topic.fields) > _MOST_FINE_PRINT
+    for each in topic.fields:
+        pointer = f"More: `shoal help {topic.name}.{each.name}`"
+        yield replace(each, fine_print=pointer) if is_long and each.fine_print else each
 
 
 def _field(field: FieldDoc) -> str:

@@ -22,6 +22,14 @@ def run(config_path: Path, duration: float | None, dry_run: bool) -> None:
     """Run the daemon that CONFIG describes.
 
     SIGTERM or Ctrl-C stops it once running tasks have finished, and SIGHUP reloads CONFIG.
+
+    `shoal help supervision` says more, and describes the log.
+
+    A dry run runs the captures, the rules, the LLM, your programs and your workers, and joins no
+    hive. It uses a scratch state directory and a scratch board, and removes both. If the config's
+    board exists, the scratch board is NAME-dry-run, and the real board's keys are copied to it as
+    they change. A dry run is refused while that board's daemon runs, since the two would share
+    cameras, ports and programs.
     """
     from shoald.config import load
     from shoald.process.linux import check_kernel
@@ -44,6 +52,11 @@ def reload(config_path: Path | None, board_name: str | None, timeout: float) -> 
     CONFIG, like --board, says which daemon.
 
     The exit status is 2 if the file was refused, and 1 if it was taken but a process is failing.
+
+    Only the processes whose settings changed are restarted. A file that changes `name`, `state_dir`
+    or a field of `[board]` other than `persist` is refused, since those take a restart. An edit to
+    a Python module that a TOML config names is not noticed: kill the process that runs it, or
+    restart the daemon.
     """
     deadline = time.monotonic() + timeout
     board_name = _name_in(config_path) if config_path else board_name

@@ -207,6 +207,10 @@ def ack(subject: str, value: str | None, who: str | None, board_name: str | None
 
     VALUE is one value of the rule's `by`, or one key of its `for_each`, and '*:VALUE' is that in
     every rule.
+
+    The firing's first notice, if it is still held, and its resolved notice are sent as usual. The
+    acknowledgement is recorded as a decision with the outcome `acknowledged`. If there is nothing
+    to acknowledge, this says why and exits with 2.
     """
     from shoald import rule_client
     from shoald.queries import rules
@@ -229,7 +233,20 @@ def ack(subject: str, value: str | None, who: str | None, board_name: str | None
 @click.argument("kind", type=click.Choice(["like", "dismiss", "dislike"]))
 @board_option
 def feedback(decision_id: str, kind: str, board_name: str | None) -> None:
-    """Say what you thought of a notice. A dislike holds its topic's notices for days."""
+    """Say what you thought of a notice. A dislike holds its topic's notices for days.
+
+    A like ends the rule's run of dismissals, and any dislike of the topic.
+
+    A dismissal multiplies the rule's `confidence` by 0.9 for a day. Under 0.7, the rule needs the
+    LLM's consent. With no LLM it still acts, unless it has fallback = "silence".
+
+    A dislike lasts as long as `[governor] dislike` says. It holds neither an urgent rule nor an
+    action that disturbs nobody.
+
+    Feedback also sets the wait before the next notice (`shoal help governor.gap`), and teaches a
+    rule that has `learn`. A program can give it for the latest notice that was sent, by writing the
+    word to the key `user.feedback`.
+    """
     from shoald import rule_client
     from shoald.queries import rules
 
@@ -252,6 +269,8 @@ def mute(
 
     VALUE is one value of the rule's `by`, such as a host, or one key of its `for_each`.
     '*:VALUE' mutes it in every rule.
+
+    Actions that disturb nobody still run, and this names them. Resolved notices are still sent.
     """
     from shoald import rule_client
     from shoald.queries import rules

@@ -78,6 +78,8 @@ class Input(ConfigTable, frozen=True, kw_only=True):
 
     Text for a `tail` or `command` capture is read as that would read it, by its `pattern`, `only`
     and `format`. A line that does not fit fails the test.
+
+    Put a dotted key in quotes, as in `{ "host.cpu.percent" = 95 }`.
     """
     repeat: Annotated[int, Meta(ge=1, le=100_000)] = 1
     """How many times it happens."""
@@ -86,7 +88,10 @@ class Input(ConfigTable, frozen=True, kw_only=True):
     delete: tuple[str, ...] = ()
     """Keys to delete."""
     ack: str | None = None
-    """A firing to acknowledge, as `"RULE"` or `"RULE:KEY"`."""
+    """A firing to acknowledge, as `"RULE"` or `"RULE:KEY"`.
+
+    The test fails if that is not firing.
+    """
 
 
 class Expectation(ConfigTable, frozen=True, kw_only=True):
@@ -110,16 +115,25 @@ class Expectation(ConfigTable, frozen=True, kw_only=True):
 class Test(ConfigTable, frozen=True, kw_only=True):
     """Writes on a virtual clock, and the decisions that they must lead to. `shoal check`
     runs them.
+
+    A test has no model, so a rule that would ask uses its `fallback`. No action runs, but the keys
+    that one would write are written, as `shoal backtest --help` describes.
     """
 
     name: str | None = None
     """Its name in the report. Default: its number."""
     start: str = "12:00"
-    """A time of day, or a date and a time such as `"2026-03-02 08:00"`."""
+    """A time of day, or a date and a time such as `"2026-03-02 08:00"`.
+
+    With no date, it is on a Monday.
+    """
     inputs: tuple[Input, ...] = ()
     """The writes."""
     fail: tuple[str, ...] = ()
-    """Actions whose every run fails."""
+    """Actions whose every run fails.
+
+    They fail for good, which lets you test `result` and the rule `NAME/on_failure`.
+    """
     until: Annotated[Duration, Meta(le=31 * 86400)] | None = None
     """When it ends. Default: at the last input."""
     expect: Annotated[tuple[Expectation, ...], Meta(min_length=1)]

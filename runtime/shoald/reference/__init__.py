@@ -1,10 +1,12 @@
 """The reference, read from the code: each table and kind of the config, and each rule function.
 
 `shoal help` prints a topic in full, and `__main__.py` writes their summaries into the manual.
+The guides are topics that belong to no field, and only `shoal help` shows them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any
 
 from msgspec import Struct, inspect
@@ -17,10 +19,28 @@ from shoald.kinds.broker import Broker
 from shoald.kinds.capture import LineCapture
 from shoald.reference._fields import FieldDoc, fields_of, split, table_in
 
-__all__ = ["REGISTRIES", "FieldDoc", "Topic", "functions", "kind", "shared_fields", "tables"]
+__all__ = [
+    "REGISTRIES",
+    "FieldDoc",
+    "Topic",
+    "functions",
+    "guides",
+    "kind",
+    "shared_fields",
+    "tables",
+]
 
 REGISTRIES: dict[str, Registry[Any]] = {"capture": CAPTURES, "action": ACTIONS}
 TOP = "config"
+# Each guide is the docstring of the module or class that does what it describes.
+_GUIDES = {
+    "expressions": "shoal.decide.expression",
+    "templates": "shoal.decide.template",
+    "decision": "shoal.decide.notice:Decision",
+    "restarts": "shoal.decide.saved_state",
+    "supervision": "shoald.supervisor",
+    "daemon": "shoald.process.keys",
+}
 
 
 @dataclass(frozen=True)
@@ -74,3 +94,8 @@ def shared_fields() -> Iterator[Topic]:
 def functions() -> Iterator[Topic]:
     for name, function in FUNCTIONS.items():
         yield Topic(name, f"`{function.example}`", *split(function.doc))
+
+
+def guides() -> Iterator[Topic]:
+    for name, source in _GUIDES.items():
+        yield Topic(name, name.capitalize(), *split(resolve_name(source).__doc__))

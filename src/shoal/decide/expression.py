@@ -1,4 +1,35 @@
-"""Expressions: Python's syntax, checked node by node and compiled to closures, with no `eval`."""
+"""Expressions: Python's syntax, checked node by node and compiled to closures, with no `eval`.
+
+An expression may have comparisons, arithmetic, `and`, `or`, `not`, `in`, `x if c else y`, lists,
+slices, and comprehensions with one `for`. There are no methods. It may be 10,000 characters long,
+and nested 60 deep.
+
+A dotted name is a key, and `key("disk-1.free")` reaches any other key. A function's name is special
+only before `(`, so a key may be called `hour` or `now`. `idle_minutes` is the time since the last
+write of `user.interaction`, or since start-up. `time_of_day` is "morning" from 6:00, "afternoon"
+from 12:00, "evening" from 18:00 and "night" from 22:00.
+
+Windows. A window may look at any expression over keys. It includes the newest write, leaves out its
+far edge as Prometheus has since version 3, and weighs each write alike. It keeps 1,000,000 writes;
+past that the oldest go, which is reported.
+
+Unknown values. A value holds until it is replaced or expires, whereas in Prometheus it is stale
+after five minutes. An absent key, a missing field, NaN, an empty window, a division by an empty
+window and 0 / 0 are unknown. So is whatever is computed from them, except that `false and unknown`
+is false, and `true or unknown` is true.
+
+The clock. `now`, `hour`, `weekday` and `during` go by the time of the write in hand, in the
+config's zone. A rule that reads the clock is woken just when its answer can change, so `now() -
+job.started > "2h"` is evaluated once, after two hours. Only a power of `now()`, its product with
+itself or a division by it is evaluated each second. Hours that came and went while the rules were
+stopped fire nothing afterwards.
+
+Errors. An error makes its rule unknown, and stops no other. It is counted, logged and written to
+`shoal.alert`, at most once a minute for each rule. It is also an error for a condition or a
+template's field to take 250 ms on one event, as a regular expression that backtracks can. That
+event is then skipped, and each further overrun within a minute halves the time allowed, down to 20
+ms. Time for which the process is paused, or has no core, does not count.
+"""
 
 import ast
 import math

@@ -2,6 +2,10 @@
 
 The parser, its error messages, the history that keys are given and the inputs that a decision shows
 all follow from the row. To add a function, add its row and its code, and run `make docs`.
+
+A function that looks back in time also names a class for its state, a `FunctionState`. For a
+sliding window, subclass `Window`, whose docstring says what to override; `_windows.py` has
+examples.
 """
 
 import math
@@ -271,6 +275,7 @@ _ROWS = (
         doc="""The mean of the writes in the window.
 
         A window includes the newest write and excludes its far edge, and weighs each write alike.
+        The mean of a condition is the share of the writes that met it.
         """,
     ),
     Function(
@@ -304,7 +309,7 @@ _ROWS = (
         Writes,
         doc="""The number of writes in the window; of a condition, the number that met it.
 
-        It is 0 for an empty window, so it is always known.
+        It is 0 for an empty window, so it is always known. Prometheus gives no value there.
         """,
     ),
     Function(
@@ -321,7 +326,8 @@ _ROWS = (
         Window,
         doc="""The change a second, from the window's first write to its last.
 
-        It is negative if a counter was reset. For a counter, divide `increase` by the seconds.
+        It is a gauge's slope, so unlike Prometheus's `rate` it is negative if a counter was reset.
+        For a counter, divide `increase` by the seconds.
         """,
     ),
     Function(
@@ -340,7 +346,8 @@ _ROWS = (
         doc="""Whether this is the first time that a line's shape is seen.
 
         Words that hold a digit are all alike. It learns only what it is asked about, so
-        `"ERROR" in log and novel(log)` learns errors alone.
+        `"ERROR" in log and novel(log)` learns errors alone. It remembers 100,000 shapes, and then
+        forgets the oldest.
         """,
     ),
     Function(
@@ -402,6 +409,9 @@ _ROWS = (
         It adds up the step that each write in the window made. A fall is a reset, after which the
         counter is taken to have begun at zero. A step over a gap longer than the window counts only
         in proportion.
+
+        The step into the window counts too. Prometheus extrapolates from the steps within the
+        window instead, and the two agree on a steady counter.
         """,
     ),
     Function(

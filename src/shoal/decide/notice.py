@@ -42,6 +42,38 @@ class Notice(Struct):
 
 
 class Decision(Struct):
+    """What became of a notice, as a record that is published, stored and handed to the action.
+
+    The key `shoal.decisions` keeps the last 4,096 records, or fewer on a board under 256 MiB. Every
+    record has these fields:
+
+    - `id`: 16 hexadecimal digits.
+    - `time`: ISO 8601, in the config's zone.
+    - `rule`, `topic` and `action`: Their names.
+    - `key`: The key of a `for_each`, or the value of a `by`, or else null.
+    - `outcome`: `act`, `defer`, `silence`, `held`, `resolved` or `acknowledged`.
+    - `system`: `slow` if the model answered, and otherwise `fast`.
+    - `score` and `reason`: The score, and why the outcome is what it is.
+    - `message`: The notice's text.
+    - `inputs`: Every value and function that the rule read. Large arrays are summarised.
+    - `task`: The task's id, which is the decision's, or null if nothing runs.
+    - `trace`: The key whose write caused it, and the Unix times of its steps.
+
+    These are present where they apply:
+
+    - `wording`: The model's text.
+    - `arguments`: What the model or an agent gave the action.
+    - `approval`: The request for approval, and its `state`.
+    - `until`: When the hold on it ends.
+    - `held`: How many of the rule's notices were held before this one.
+    - `exhausted`: The action that ran in its place.
+    - `case` and `cases`: What a rule that learns compares this notice by, and the past cases that
+      decided it.
+    - `group`: The keys that a group's notice stands for.
+    - `escalation`: True for an escalation.
+    - `acknowledged_by`: Who acknowledged the firing.
+    """
+
     record: dict[str, Any]
     action: str | None = None  # to run
     extra: dict[str, Any] = {}  # in the task's payload, over the record's own fields

@@ -1,4 +1,45 @@
-"""The engine's state as named entries, which its driver stores and hands back at a restart."""
+"""What the rules remember across a restart: named entries, which the engine's driver stores.
+
+The rules' place in each key, their state and their decisions are committed in one transaction on
+the board. So a reload or a kill loses nothing, nothing fires twice for one cause, and writes during
+a stop are caught up with. State belongs to a rule's name. Editing `when` starts its `for` again,
+but a firing goes on until the new rule clears it.
+
+A reboot empties the board, and leaves what is in `state_dir/decide.db`:
+
+- Firings, cooldowns, schedules, `novel`, the governor's counts, feedback and the LLM's budget are
+  kept.
+- `anomaly` and `expected` are kept, but may have forgotten their last 200 values.
+- `age` is kept for a key in `[board] persist`, and for one that has had no value since the rules
+  started. For any other key it starts again.
+- Windows, `prev` and progress towards `for` start again.
+
+The rule loop never waits for the disk. Another thread saves the state, and only then submits the
+tasks that used an allowance. A damaged `decide.db` is renamed to `decide.db.damaged`, with an
+alert. The rules then save their state anew if the board still has it, and otherwise start afresh.
+
+A firing from before a reboot clears only on what has become known again:
+
+- If it would clear because `exists(key)` is false, or the key of its `for_each` is absent, it waits
+  for that key to come back.
+- If it would clear by a low `age(key)`, or by `novel` or `anomaly`, it waits for a new write. A
+  restored or retained value is not one.
+- If it would clear by a window, it waits until the window's length has passed since the reboot.
+- If a persistent key came back with an older value than the rule fired on, it waits for a new
+  write.
+
+If the key never comes back, the rule stays firing. After ten minutes it no longer holds back the
+rules that name it in `unless`. To end the firing, write the key and delete it.
+
+`for`, `age`, windows, `repeat`, `cooldown`, limits, mutes and the governor's counts measure elapsed
+time. That includes time spent suspended, and holds even if the wall clock is set while the rules
+are stopped. The times in decisions, schedules, the clock's functions, `time_of_day` and quiet hours
+follow the wall clock.
+
+Only the wall clock can say how long a reboot took. If it comes up behind the time at which the
+rules last saved, no time has passed. If it comes up ahead, that counts as time passed, but a
+correction after the rules have started does not.
+"""
 
 import sys
 from array import array

@@ -1,4 +1,14 @@
-"""Text with `{expression}` and `{expression:format}` fields. A field's value is never expanded."""
+"""Text with `{expression}` and `{expression:format}` fields. A field's value is never expanded.
+
+A format is Python's, as in `{cpu:.1f}`, and `{{` is a brace. An unknown value reads "unknown".
+Whatever fills a field is never evaluated or formatted again.
+
+The codes of `strftime` show a Unix or ISO 8601 time in the config's zone, as in `{now():%Y-%m-%d}`
+and `{backup.last_success:%a %H:%M}`.
+
+A template may be 10,000 characters long. `shoal help action` says what an action's templates can
+read.
+"""
 
 import re
 import time

@@ -93,7 +93,11 @@ class ActionInput:
 
 
 class Invocation(ActionInput):
-    """One attempt at an action's task."""
+    """One attempt at an action's task.
+
+    `record` is the decision, `message` is its message, and `task` is the task. What the action puts
+    in `output` is what its `result` keeps.
+    """
 
     def __init__(self, context: Context, task: Task, templates: Mapping[str, Template]) -> None:
         super().__init__(task, templates)
@@ -350,6 +354,8 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
         """What a run would do, in words that follow "it would", for the person who approves it.
 
         It raises Permanent if the run would.
+
+        By default it shows the filled templates.
         """
         filled = (
             f"{k} = {given.fill(text, strict=False)!r}" for k, text in self.templates().items()

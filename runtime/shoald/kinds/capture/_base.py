@@ -22,12 +22,16 @@ KEY_PART = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,39}")
 
 @dataclass(frozen=True)
 class CapturedKeys:
-    """The keys that a capture writes, and what the rules should know of them."""
+    """The keys that a capture writes, and what the rules should know of them.
 
-    patterns: tuple[str, ...]  # globs; the keys that match get the capture's `history`
-    are_events: bool = False  # each write is an event, like a log's line, and not a new state
+    The keys that match `patterns` get the capture's `history`. Set `are_events` if each write is
+    news, like a log's line, and clear `can_wait` if the source cannot be paused for slow rules.
+    """
+
+    patterns: tuple[str, ...]  # globs
+    are_events: bool = False
     may_be_restored: bool = False  # some writes repeat an old state, as a retained message does
-    can_wait: bool = True  # its writer may be paused while the rules are behind
+    can_wait: bool = True
     status: str | None = None  # the key of each run's exit status
     error: str | None = None  # the key that says why the latest value of NAME is no reading
     # These let `shoal check` warn of a rule that can never match:
@@ -88,16 +92,24 @@ class Capture(Part, frozen=True, kw_only=True, tag_field="kind"):
         return False
 
     def keys(self, name: str) -> CapturedKeys:
+        """Override this if it writes other keys than `name`, or if its writes are events."""
         return CapturedKeys((name,))
 
     def run(self, feed: Feed) -> None:
-        """Write events until there are no more, in a process of the capture's own."""
+        """Write events until there are no more, in a process of the capture's own.
+
+        If it raises, it is restarted with backoff.
+        """
         raise NotImplementedError
 
     def replay(
         self, name: str, path: Path, zone: tzinfo, on_bad: Callable[[str], None]
     ) -> Iterator[Sample] | None:
-        """A backtest's input file as this capture reads it, or None to use the usual readers."""
+        """A backtest's input file as this capture reads it, or None to use the usual readers.
+
+        It is given the FILE of `NAME=FILE`, and yields a `Sample(time, {key: value})` for each
+        event.
+        """
         return None
 
 

@@ -40,7 +40,12 @@ class SlowPattern(ValueError):
 
 
 class Feed:
-    """What a capture uses to write events, to wait, and to report bad input."""
+    """What a capture uses to write events, to wait, and to report bad input.
+
+    A capture has a minute to call `context.ready()`, which says that it has started. After that, it
+    is taken for hung if it calls none of `tick`, `sleep` and `next_period` for 15 s. Each of those
+    raises when the daemon stops.
+    """
 
     def __init__(
         self,
@@ -106,7 +111,7 @@ class Feed:
             done.set()
 
     def wait_readable(self, fd: int, seconds: float = BEAT_SECONDS) -> bool:
-        """Wait briefly for input, and say whether there is any. A stop ends the wait at once."""
+        """Wait half a second at most for input, or until a stop, and say whether there is any."""
         poll = select.poll()
         poll.register(self._stop_signal, select.POLLIN)
         if fd >= 0:
@@ -160,6 +165,8 @@ class Feed:
         """Write one event that cannot be read again. On a full board, it is a counted drop.
 
         One that only tells of a failure is no reading, and so does not end a run of `failures`.
+
+        The values are written in one transaction, and `place` names the event if it is dropped.
         """
         try:
             self.write(values)
@@ -213,5 +220,9 @@ class Feed:
         self.sleep(self._pause)
 
     def pacer(self, key: str) -> Pacer:
+        """Call its `make_room()` before each write of `key`, to wait until the rules can take it.
+
+        Without that, a rule that falls `history` writes behind misses some, and counts them.
+        """
         tick = self.tick if self.is_followed(key) else None
         return Pacer(self.board, key, self._history, tick)
