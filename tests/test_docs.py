@@ -62,11 +62,16 @@ def test_python_snippets_run(page, tmp_path):
 
 @pages_with("toml")
 def test_config_snippets_load(page, tmp_path, monkeypatch):
+    """A snippet may use an action that an earlier one on its page defines."""
+    actions = {}
     for block in blocks(page, "toml"):
-        for variable in re.findall(r"\$\{(\w+)\}", block):
+        own = tomllib.loads(block).get("action", {})
+        actions |= {m[1]: m[0] for m in re.finditer(r"^\[action\.(\w+)\]\n(\w.*\n)*", block, re.M)}
+        text = block + "".join(table for name, table in actions.items() if name not in own)
+        for variable in re.findall(r"\$\{(\w+)\}", text):
             monkeypatch.setenv(variable, os.environ.get(variable, "long-secret"))
         name = "" if "name" in tomllib.loads(block) else 'name = "page"\n'
-        (tmp_path / "app.toml").write_text(name + block)
+        (tmp_path / "app.toml").write_text(name + text)
         load(tmp_path / "app.toml")
 
 
