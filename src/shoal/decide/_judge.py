@@ -10,14 +10,11 @@ from msgspec.structs import replace
 from shoal.decide import policy as rules
 from shoal.decide._clock import Clock
 from shoal.decide._learner import Recall
-from shoal.decide._parts import (
-    firing_of,
-    instance_of,
-)
+from shoal.decide._parts import firing_of, instance_of
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import RuleInstance, Verdict
 from shoal.decide.llm_queue import LlmQueue, LlmResult, build_call, form_of
-from shoal.decide.notice import Notice
+from shoal.decide.notice import Notice, event_digest
 from shoal.decide.policy import Fusion, Outcome, Policy
 from shoal.decide.prompt import Answer, excerpt
 from shoal.decide.saved_state import SavedState
@@ -40,12 +37,8 @@ class Judge:
         clock: Clock,
         saved: SavedState,
     ) -> None:
-        self._notifier, self._policy, self._compiled, self._clock = (
-            notifier,
-            policy,
-            compiled,
-            clock,
-        )
+        self._notifier, self._policy = notifier, policy
+        self._compiled, self._clock = compiled, clock
         self._log, self._topics, self._learning = notifier.log, notifier.topics, notifier.learning
         self.llm_queue = LlmQueue(
             policy.fusion, clock, saved, self._is_wanted, self._on_llm_result, self._on_answer
@@ -88,10 +81,8 @@ class Judge:
         """Fill in the verdict from the model's answer."""
         compiled = self._compiled[notice.rule]
         verdict.system, verdict.action = "slow", notice.part or answer.action
-        verdict.score, verdict.arguments = (
-            fusion.fuse(notice.score, answer.score / 100),
-            answer.arguments,
-        )
+        verdict.score = fusion.fuse(notice.score, answer.score / 100)
+        verdict.arguments, verdict.event = answer.arguments, event_digest(notice)
         verdict.wording, verdict.annoyance = answer.wording, answer.interruption_cost / 100
         if compiled.only_chooses:
             verdict.reason = f"the model chose {answer.action}: {answer.reason}"
@@ -123,12 +114,8 @@ class Judge:
             for name in compiled.parts:
                 self._on_result(replace(notice, part=name), result, asked, shown)
             return
-        rule = compiled.rule
-        firing, fusion, now = (
-            firing_of(notice, self._compiled),
-            self._policy.fusion,
-            self._clock.now,
-        )
+        rule, firing = compiled.rule, firing_of(notice, self._compiled)
+        fusion, now = self._policy.fusion, self._clock.now
         is_stale = rule.on == "heartbeat" and asked is not None
         if is_stale and firing and instance and instance.has_cleared(instance.test(instance.when)):
             # A heartbeat rule has not been evaluated since it asked. Its timer will now clear it.

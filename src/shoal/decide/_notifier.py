@@ -24,7 +24,7 @@ from shoal.decide._parts import (
 )
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict, Wait
-from shoal.decide.notice import Notice
+from shoal.decide.notice import Notice, event_digest
 from shoal.decide.policy import Policy
 from shoal.decide.saved_state import SavedState
 from shoal.decide.topic_history import TopicHistory
@@ -114,6 +114,9 @@ class Notifier:
         verdict = firing.verdict if firing else None
         if verdict and verdict.action not in (action, *rule.actions):
             verdict = None
+        is_about_another = verdict and verdict.event and verdict.event != event_digest(notice)
+        if is_about_another and not self.is_held(notice, verdict):
+            verdict = None  # the event changed while the model's answer was held: ask again
         # A notice that a limit still holds stays so, however often it is tried again.
         if rule.unless and not self.is_held(notice, verdict) and self.inhibit(notice, instance):
             return

@@ -13,7 +13,7 @@ from shoal.decide import prompt
 from shoal.decide._clock import Clock, Timer
 from shoal.decide.functions import shape
 from shoal.decide.instance import RuleInstance
-from shoal.decide.notice import Notice, size_of
+from shoal.decide.notice import Notice, event_digest, size_of
 from shoal.decide.policy import DAY, Fusion, Policy
 from shoal.decide.prompt import Answer
 from shoal.decide.saved_state import Allowance, SavedState, entry_name
@@ -259,7 +259,7 @@ def form_of(notice: Notice, instance: RuleInstance) -> str:
     """Equal for the notices that one answer may settle."""
     if instance.compiled.is_particular:
         facts = notice.key, notice.part, notice.message, notice.inputs, context_of(instance)
-        digest = blake2b(ascii((facts, to_json(notice.event))).encode(), digest_size=16)
+        digest = blake2b(ascii((facts, event_digest(notice))).encode(), digest_size=16)
         return f"{_EXACT}{notice.rule} {digest.hexdigest()}"
     form = f"{notice.rule} {shape([notice.message, notice.inputs])}"
     form += f" {notice.key}" * bool(instance.rule.evidence)

@@ -138,6 +138,12 @@ def _is_shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
     return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
 
 
+def event_digest(notice: Notice) -> str | None:
+    if not notice.event:
+        return None
+    return blake2b(ascii(to_json(notice.event)).encode(), digest_size=16).hexdigest()
+
+
 def standalone(rule: str, topic: str, message: str, inputs: dict[str, Any]) -> Notice:
     """A notice that is not about one instance."""
     return Notice(rule, None, topic, message, inputs, {}, 1.0, None, None, 0, None)
