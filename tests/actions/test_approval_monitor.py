@@ -1,5 +1,6 @@
 """The gate, the executor's monitors and the rules around `approve`, each driven by hand."""
 
+import time
 from contextlib import closing
 
 import pytest
@@ -13,7 +14,7 @@ from shoald.executor._failures import FailureReporter
 from shoald.executor._gate import MAX_WAITING, perform_if_approved
 from shoald.executor._journal import JournalMonitor
 from shoald.pipeline import Pipeline
-from shoald.process import approval_keys
+from shoald.process import action_keys, approval_keys
 from shoald.process.context import Context
 
 CONFIG = """
@@ -60,7 +61,7 @@ class Machine:
     def decide(self):
         for _ in range(3):
             self.rules.step()
-        self.rules.sender.step(0.0)
+        self.rules.sender.step(time.monotonic())
 
     def claim(self, ticket, amount):
         self.bus.submit("refund", {"ticket": ticket, "amount": amount}, durable=True)
@@ -74,8 +75,18 @@ class Machine:
         return lease.task.id
 
     def escalated(self):
-        tasks = self.bus.tasks(kind="escalate", limit=1000)
-        return sorted(self.bus.payload(task.id)["event"] for task in tasks)
+        """The events of the runs of `on_failure` since the last call."""
+        events = []
+        while lease := self.bus.claim("w", ["escalate"], timeout=0.0):
+            events.append(lease.task.payload["event"])
+            lease.complete(None)
+        return events
+
+
+@pytest.fixture
+def board(board_name):
+    with Blackboard(board_name, size=32 << 20) as board:
+        yield board
 
 
 @pytest.fixture
@@ -124,3 +135,21 @@ def test_a_run_that_waits_for_its_turn_to_ask_is_cancelled_once_approve_is_gone(
     machine.poll()
     _approvals.ApprovalMonitor(machine.context, {}, ()).poll()
     assert machine.bus.status(queued).state == "cancelled" and not approval_keys.read(board)
+
+
+@pytest.mark.parametrize("is_denied", [False, True])
+def test_large_events_for_on_failure_neither_pile_up_nor_get_lost(machine, board, is_denied):
+    tickets = [f"{number:02}" * 60_000 for number in range(24)]
+    for ticket in tickets:
+        if is_denied:
+            approval_client.deny(board, machine.ask(ticket), "ada")
+        else:
+            machine.claim(ticket, 5).fail("no route", permanent=True)
+    escalated = []
+    for _ in tickets:
+        machine.poll()
+        machine.decide()
+        escalated += machine.escalated()
+    assert sorted(escalated) == tickets
+    kept = board.history((approval_keys.ENDED if is_denied else action_keys.FAILING) + "refund")
+    assert len(kept) * len(tickets[0]) < board.stats(keys=False)["memory"]["size"] // 16

@@ -9,7 +9,7 @@ from mcp import Client
 from shoal import Blackboard, TaskBus, TaskFailed
 from shoald import approval_client, config, rule_client
 from shoald.mcp_server import build_server
-from shoald.process import action_keys, keys
+from shoald.process import action_keys, approval_keys, keys
 from tests.daemon.harness import AppDaemon, shoal
 from tests.decide.model import FakeModel, completion
 from tests.support import eventually
@@ -43,6 +43,10 @@ async def refund(ticket: Ticket, amount: float):
         raise Permanent("the account is closed")
     app.board.set(f"paid.{ticket.id}", amount)
     return {"id": ticket.id, "amount": amount}
+
+@app.action(approve={"via": "page", "within": "200ms"}, on_failure=escalate)
+def close_account(ticket: Ticket):
+    app.board.set("closed", ticket.id)
 
 def past(ticket: Ticket):
     return f"{ticket.customer} is a regular"
@@ -146,6 +150,13 @@ def test_an_agents_run_is_limited_by_customer_and_a_denial_goes_to_on_failure(da
     assert [
         each["id"] for each in agent("decisions", rule="mcp/refund", text="bob")["decisions"]
     ] == [big["id"]]
+
+
+def test_a_lapse_goes_to_on_failure_with_its_event(daemon):
+    TaskBus(daemon.board).submit("close_account", {"ticket": {"id": "late", "customer": "lou"}})
+    assert "not approved within 200ms" in eventually(lambda: daemon.board.get("escalated.late"))
+    eventually(lambda: not approval_keys.read(daemon.board))
+    assert "closed" not in daemon.board
 
 
 def test_submit_checks_the_arguments_and_a_failure_hands_on_its_event(daemon):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Annotated, Literal
 
@@ -15,6 +16,7 @@ from shoal.decide.arguments import check_arguments
 from shoal.tasks import Task
 from shoald import App, ConfigError
 from shoald.backtest.check_report import review
+from shoald.kinds.action import ActionInput
 from shoald.llm import without_bounds
 from shoald.pipeline import Pipeline
 from shoald.process.signature import fields_for
@@ -173,6 +175,56 @@ def test_approval_is_skipped_only_if_its_condition_is_false(when, amount, waits)
     with app.simulate(actions=True, model=refunding(amount)) as sim:
         sim.set("ticket", Ticket("t1", "ann"))
         assert ("approval" in sim.decisions[0], sim.get("refunded.ok", False)) == (waits, not waits)
+
+
+class Speed(Enum):
+    AIR = "air"
+    SEA = "sea"
+
+
+def send(ticket: Ticket, speed: Speed = Speed.AIR, stops: tuple[str, ...] = ("oslo",)):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("when", "waits"),
+    [('speed == "air"', True), ('speed == "sea"', False), ('stops == ["oslo"]', True)],
+)
+def test_the_condition_of_an_approval_sees_the_defaults_that_the_function_gets(when, waits):
+    app = App("inbox")
+    app.action("page", kind="log")
+    app.action(approve={"via": "page", "when": when})(send)
+    app.rule("r", trigger="ticket", action=send)
+    with app.simulate(actions=True) as sim:
+        sim.set("ticket", Ticket("t1", "ann"))
+    assert ("approval" in sim.decisions[0]) == waits
+
+
+def test_a_long_argument_hides_no_other_from_whoever_approves():
+    delivery = Pipeline.compile(inbox()._config()).rules.deliveries["refund"]
+    task = Task("t", "refund", {"note": "x" * 5000, "amount": 900, "ticket": {"id": "t1"}})
+    would = delivery.action.describe(ActionInput(task, delivery.templates))
+    assert 'amount=900, ticket={"id": "t1"}' in would[:200]
+
+
+@pytest.mark.parametrize(("last", "calls"), [("t2", 2), ("t3", 3)])
+def test_a_held_answer_is_never_applied_to_another_event(last, calls):
+    app, asked = App("inbox", llm={"url": "http://127.0.0.1:1/v1", "model": "none"}), []
+    app.action(result="refunded", limit="1/1h")(refund)
+    choices = {"actions": [refund, escalate], "action": escalate}
+    app.rule("r", when='ticket["text"] == "broken"', ask="What now?", **choices)
+
+    def model(question):
+        asked.append(question["observed"]["values"]["ticket"]["id"])
+        return {"action": "refund", "arguments": {"amount": int(asked[-1][1:])}}
+
+    with app.simulate(actions=True, model=model) as sim:
+        for id, text in ("t1", "broken"), ("t1", "fine"), ("t2", "broken"), (last, "broken"):
+            sim.set("ticket", Ticket(id, "ann", text))
+            sim.advance("1m")
+        sim.advance("1h")
+        assert sim.get("refunded.output") == {"id": last, "amount": int(last[1:]), "note": "none"}
+    assert len(asked) == calls
 
 
 @pytest.mark.parametrize("ending", ["approved", "denied", "lapsed"])

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from shoal import ShoalError, TaskBus
 from shoald.history import find_decision
 from shoald.observer import _server
-from shoald.process import keys
+from shoald.process import action_keys, keys
 from shoald.process.telemetry import Metrics
 from tests.observer.rig import decide, pose_as_hive, pose_as_supervisor, work
 from tests.support import eventually, program
@@ -105,6 +105,7 @@ def test_a_body_over_the_limit_is_refused_however_it_comes(api, board):
 
 def test_a_mistake_gets_its_status_and_a_reason(api, board):
     board.declare("typed", type=int)
+    board.set(action_keys.PARAMETERS, {"pay": {"properties": {"amount": {"type": "number"}}}})
     cases = [
         ("PUT", "/api/keys/a", b"{", 400, "truncated"),
         ("PUT", "/api/keys/a", b'{"value": "\xff"}', 400, "UTF-8"),
@@ -116,6 +117,8 @@ def test_a_mistake_gets_its_status_and_a_reason(api, board):
         ("PUT", "/api/keys/" + "k" * 121, {"value": 1}, 400, "120"),
         ("PUT", "/api/keys/typed", {"value": "text"}, 409, "int"),
         ("POST", "/api/tasks", {"kind": "a", "attempts": 0}, 400, "attempts"),
+        ("POST", "/api/tasks", {"kind": "pay", "payload": {"amount": "5"}}, 400, "type number"),
+        ("POST", "/api/tasks", {"kind": "pay", "payload": {"rush": 1}}, 400, "rush is unknown"),
         ("POST", "/api/decisions/none/feedback", {"kind": "love"}, 400, "love"),
         ("POST", "/api/decisions/none/feedback", {"kind": "like"}, 404, "none"),
         ("GET", "/api/keys?limit=0", b"", 400, "limit"),
@@ -129,7 +132,7 @@ def test_a_mistake_gets_its_status_and_a_reason(api, board):
     for method, path, body, status, word in cases:
         answer = api.send(method, path, body)
         assert (answer.status, word in answer.json["error"]) == (status, True), (path, answer.body)
-    assert "a" not in board
+    assert "a" not in board and not TaskBus(board).tasks()
 
 
 def test_a_task_is_taken_and_followed_to_its_result(api, board):

@@ -79,8 +79,9 @@ class Outbox:
         self._attach = {rule.name: set(rule.attach) for rule in rules if rule.attach}
         self._direct = {name for name, each in settings.deliveries.items() if each.is_direct}
         self._gated = {name for name, each in settings.deliveries.items() if each.action.approve}
-        # An agent is told of a hold, and a request for approval has an alert of its own.
-        self._losing = {
+        # The rules whose event is lost, with nobody told, if a limit holds it. An agent is told of
+        # a hold, and a request for approval has an alert of its own.
+        self._event_rules = {
             rule.name
             for rule in rules
             if rule.on == "each" and not rule.name.startswith(rule_keys.AGENT_RULE)
@@ -205,7 +206,7 @@ class Outbox:
         if record["outcome"] == "act" and (wanted := self._attach.get(record["rule"])):
             for key in wanted - decision.extra.get("attached", {}).keys():
                 log.warning('%s: "%s" has no value to attach', record["rule"], key)
-        elif record["outcome"] == "held" and record["rule"] in self._losing and not decision.action:
+        elif record["outcome"] == "held" and not decision.action:
             self._report_loss(record)
         if self._context.dry_run:
             what = f"would run {decision.action}" if decision.action else record["outcome"]
@@ -214,9 +215,9 @@ class Outbox:
             log.info("%s: %s: %s (%s)", record["rule"], what, record["message"], record["reason"])
 
     def _report_loss(self, record: dict[str, Any]) -> None:
-        """Nothing else tells of an event that its action's own limit holds, for good."""
+        """Alert on an event that its action's `limit` has held, since it is never tried again."""
         rule, action, reason = record["rule"], record["action"], record["reason"]
-        is_by_limit = reason.startswith(f"{action} has ")
-        if is_by_limit and self._throttle.allows(time.monotonic(), rule):
+        is_lost = rule in self._event_rules and reason.startswith(f"{action} has ")
+        if is_lost and self._throttle.allows(time.monotonic(), rule):
             what = f"{reason}, so it will not run for {rule}: {abridged(record['message'], 200)}"
             self._context.alert(f"limit.{action}", f"{what} (`shoal why {rule}` lists any others)")

@@ -21,7 +21,7 @@ from shoal.tasks.record import TaskRecord
 from shoal.tasks.task import UnknownTask
 from shoal.throttle import LogThrottle
 from shoal.units import format_duration
-from shoald.executor._failures import event_for_on_failure
+from shoald.executor._failures import event_for_on_failure, make_room_for_event
 from shoald.executor._gate import MAX_WAITING, settings_digest, waits_at_gate
 from shoald.pipeline.settings import Delivery
 from shoald.process import action_keys, approval_keys, rule_keys
@@ -165,6 +165,8 @@ class ApprovalMonitor:
                 return  # as just after a reboot: the request is closed once that rule can hear
             ending = {"id": request.id, "message": _about(request, f"{why}, and did not run")}
             ending |= event_for_on_failure(self._bus, self._deliveries, name, request.task)
+            if not make_room_for_event(self._board, approval_keys.ENDED + name, ending):
+                return
 
         def tell(request: ApprovalRequest, tx: Transaction) -> None:
             self._log_state(request, tx)

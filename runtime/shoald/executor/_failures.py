@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from shoal.board import Transaction
+from shoal.board import Board, Transaction, encode
 from shoal.tasks import TaskBus
 from shoal.tasks.fleet.monitor import BusMonitor
 from shoal.tasks.keys import slug
@@ -29,6 +29,7 @@ CURSOR = "shoal.failures.cursor"  # [epoch, version of the bus's log, time of th
 _HISTORY = 256
 _AT_ONCE = 128  # so that leases are still renewed in a flood of failures
 _SCAN_EVERY_SECONDS = 5.0
+_WRITES_A_FAILURE = 3  # to FAILING: one clears the last, one tells of it, and a success clears it
 QUOTED_CHARACTERS = 300
 FOR_THE_RULES = "id", "time", "rule", "topic", "key", "outcome", "action"
 
@@ -71,7 +72,8 @@ class FailureReporter:
         if self._read_up_to is None:
             self._read()
         for _ in range(min(_AT_ONCE, len(self._pending))):
-            self._report(self._pending[0])
+            if not self._report(self._pending[0]):
+                break
             self._pending.popleft()
         if not self._pending and self._read_up_to is not None:
             self._board.set(CURSOR, [self._board.epoch, self._read_up_to, self._cursor()[1]])
@@ -134,7 +136,11 @@ class FailureReporter:
         self._pending += [failure for failure in found if failure.action in self._deliveries]
         self._read_up_to = entries[-1].version if entries else 0
 
-    def _report(self, failure: _Failure) -> None:
+    def _report(self, failure: _Failure) -> bool:
+        """False if it must wait for the rules to read the action's earlier failures."""
+        event = event_for_on_failure(self._bus, self._deliveries, failure.action, failure.task)
+        if not make_room_for_event(self._board, action_keys.FAILING + failure.action, event):
+            return False
         hide, decision = self._context.hide, self.decision_of(failure.task)
         failure = failure._replace(error=hide(failure.error.removeprefix("ShoalError: ")))
         message = f"{failure.action} failed: {failure.error}"
@@ -143,10 +149,10 @@ class FailureReporter:
         self._write_result(failure)
         if self._deliveries[failure.action].action.on_failure:  # so that its rule fires anew
             action_keys.clear_failing(self._board, failure.action)
-        event = event_for_on_failure(self._bus, self._deliveries, failure.action, failure.task)
         if self._board.transact(partial(self._publish, failure, decision, message, event)):
             self._context.metrics.count("alerts")
         log.error("%s", message, extra={"task_id": failure.task})
+        return True
 
     def decision_of(self, task_id: str) -> dict[str, Any] | None:
         """None for a task that was submitted by hand, or is forgotten."""
@@ -247,6 +253,23 @@ def event_for_on_failure(
             if isinstance(payload, dict) and field in payload:
                 return {"event": payload[field]}
     return {}
+
+
+def make_room_for_event(board: Board, key: str, event: Mapping[str, Any]) -> bool:
+    """Shorten the key's history, if events of this size would take too much of the board.
+
+    False while the history has no room beside the writes that the rules have yet to read.
+    """
+    if not event:
+        return True
+    declared = (board.contract(key) or {}).get("history") or _HISTORY
+    history = log_length(board, declared, len(encode(event)) + ALERT_BYTES)
+    unread = board.version(key) - board.get(rule_keys.cursor_key(key), 0)
+    if unread + _WRITES_A_FAILURE > history:
+        return False
+    if history < declared:
+        board.declare(key, history=history)
+    return True
 
 
 def is_decision(payload: object, task_id: str) -> bool:

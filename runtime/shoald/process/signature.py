@@ -5,6 +5,7 @@ import sys
 import typing
 from collections import abc
 from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, get_args, get_origin
@@ -74,10 +75,11 @@ def fields_for(function: Callable[..., Any]) -> dict[str, Any]:
     schema: Schema = {"type": "object", "properties": {}, "required": []}
     for each in given:
         schema["properties"][each.name] = own = _schema(each.hint) or {}
-        if each.default is inspect.Parameter.empty:
+        default = each.default.value if isinstance(each.default, Enum) else each.default
+        if default is inspect.Parameter.empty:
             schema["required"].append(each.name)
-        elif each.default is None or type(each.default) in (str, int, float, bool):
-            own["default"] = each.default
+        elif default is None or type(default) in (str, int, float, bool):
+            own["default"] = default
     if summary := (inspect.getdoc(_inner(function)) or "").partition("\n\n")[0]:
         schema["description"] = " ".join(summary.split())
     event = next((each.name for each in given if each.role == "event"), None)

@@ -12,6 +12,7 @@ from msgspec import Meta, to_builtins
 
 from shoal.board import encode, to_json
 from shoal.decide.arguments import Schema
+from shoal.decide.scope import UNKNOWN
 from shoal.decide.template import Template
 from shoal.errors import ShoalError
 from shoal.tasks import Permanent, Task
@@ -289,7 +290,7 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
         if self.approve is None or (text := self._conditions().get("approve.when")) is None:
             return self.approve is not None
         fields = (self.schema or {}).get("properties", {})
-        names = {name: each.get("default") for name, each in fields.items()}
+        names = {name: each.get("default", UNKNOWN) for name, each in fields.items()}
         names |= to_json(self.values(given))
         try:
             truth = given.fill(text, typed=True, strict=False, first=names)

@@ -92,10 +92,11 @@ class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
             raise Permanent(str(error)) from None
 
     def describe(self, given: ActionInput) -> str:
-        if self.parameters is not None:  # the event comes last, since a long text is cut
-            values = sorted(self.values(given).items(), key=lambda item: item[0] == self.event)
+        if self.parameters is not None:
+            values = self.values(given).items()
             listed = (f"{k}={json.dumps(to_json(v), ensure_ascii=False)}" for k, v in values)
-            return f"call {self.call}({', '.join(listed)})"
+            # The end of a long description is cut, so the longest values come last.
+            return f"call {self.call}({', '.join(sorted(listed, key=len))})"
         hidden = _BOOKKEEPING if given.is_decision else ()
         shown = {name: value for name, value in given.record.items() if name not in hidden}
         return f"call {self.call} with {json.dumps(to_json(shown), ensure_ascii=False)}"
