@@ -9,6 +9,7 @@ in ten, three children are killed at once, and one of them again while it starts
 import argparse
 import json
 import random
+import re
 import statistics
 import tempfile
 import threading
@@ -113,18 +114,27 @@ class Stream(threading.Thread):
                 self.tasks[self.bus.submit("double", beat)] = 2 * beat
 
 
+def count_lasting(child):
+    """Its processes that are replaced when killed, as the executor's spare ones are not."""
+    names = []
+    for each in child.children():
+        with suppress(psutil.NoSuchProcess):
+            names.append(each.name())
+    return sum(bool(re.fullmatch(r"executor/[01]|(?!executor).*/\d+", name)) for name in names)
+
+
 def kill_one(daemon, chance, among=None):
     """Kill a child, its keeper or one of its own children. Return which, and its time out."""
     name = chance.choice(among or sorted(daemon.processes()))
     child = psutil.Process(daemon.pid(name))
-    helpers = child.children()
+    helpers, lasting = child.children(), count_lasting(child)
     target = chance.choices(["child", "keeper", "helper"], [8, 1, 3 * bool(helpers)])[0]
     began = time.monotonic()
     if target == "helper":
         victim = chance.choice(helpers)
         with suppress(psutil.NoSuchProcess):
             victim.kill()
-        eventually(lambda: not victim.is_running() and len(child.children()) >= len(helpers))
+        eventually(lambda: not victim.is_running() and count_lasting(child) >= lasting)
         return f"{name}: a process of its", time.monotonic() - began
     (child if target == "child" else child.parent()).kill()
     daemon.pid(name, other_than=child.pid)
