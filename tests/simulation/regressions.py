@@ -144,6 +144,22 @@ REGRESSIONS = {
     "a step back between two renames hides no line, though the clock catches up": _history(
         _ERRORS, ("stop", "tail"), _RENAME, ("step_clock", -3), _LINE, _RENAME, ("wait", 4)
     ),
+    "rotations that count up hide no line when two have the same time": _history(
+        _ERRORS, _COPY, ("pause", "tail", 0), _RENAME, _LINE, _COPY, log_naming="app.log.{day}"
+    ),
+    "rotations that count up keep their order when two have the same time": _history(
+        _ERRORS,
+        *(("stop", "tail"), _LINE, _COPY, _RENAME, ("line", "ERROR 2"), _RENAME),
+        log_naming="app.log.{day}",
+    ),
+    "a step back hides no line of a log with more rotations than are remembered": _history(
+        _ERRORS,
+        *(_LINE, *[_RENAME] * 17, ("stop", "tail"), ("step_clock", -3600)),
+        *(("line", "ERROR 2"), _COPY),
+    ),
+    "a line outlives a copy and a rename in the middle of a step": _history(
+        _ERRORS, ("pause", "tail", 13), _RENAME, _LINE, _COPY, _RENAME, log_naming="app.log.{day}"
+    ),
     "a step of the clock that is undone unseen lifts no limit": _history(
         replace(_ERRORS, fields=_ERRORS.fields | {"action": "limited"}),
         *(("pause", "rules", 0), _LINE, ("line", "ERROR 2")),

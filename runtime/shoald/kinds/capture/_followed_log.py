@@ -265,6 +265,8 @@ class FollowedLog:
         if self._since is not None:
             return (listed := self._rotations()), self._after(self._since, self.files, listed)
         listed = self._rotations((last := self.files[-1]).inode)
+        if last.may_be_truncated():  # since its last read, so a copy may be listed before it
+            raise ListingOutdated
         if (index := self._index_of(last, listed)) is not None:
             if (inode := listed[index].inode) != last.inode:  # it has been compressed
                 listed = self._rotations(inode)

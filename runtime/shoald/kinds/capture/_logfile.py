@@ -51,6 +51,7 @@ class LogFile:
         return FilePosition(*self.mark)
 
     def seek(self, offset: int) -> None:
+        modified_ns = self.modified_ns()  # first, so that any change after the read shows in it
         self.head = self.read_at(0, ANCHOR_BYTES)
         self.read_to = offset
         self.is_at_end = False
@@ -59,7 +60,7 @@ class LogFile:
         anchored = self._before(offset) if offset > len(self.head) else self.head
         end = max(offset, len(self.head))
         # A FilePosition, as a list: its offset moves with every line that is committed.
-        self.mark = [offset, self.inode, self.modified_ns(), end, zlib.crc32(anchored)]
+        self.mark = [offset, self.inode, modified_ns, end, zlib.crc32(anchored)]
         self.lines = LineReader(self._spec, offset, self.head[:4], self._before(offset))
 
     def seek_end(self) -> None:
@@ -78,6 +79,13 @@ class LogFile:
     def holds(self, mark: FilePosition) -> bool:
         """Whether this file has the bytes that were last seen in the file of `mark`."""
         return zlib.crc32(self._before(mark.anchor_end)) == mark.anchor
+
+    def may_be_truncated(self) -> bool:
+        """If so, the next `read` gives None."""
+        if self.unpacker:
+            return False
+        mark = self.position
+        return not self.holds(mark) if mark.anchor_end else self.modified_ns() != mark.modified_ns
 
     def read(self) -> bytes | None:
         """The next block: empty at the end, and None if the file may have been truncated.

@@ -55,15 +55,12 @@ class PastRotations:
     def is_complete(self) -> bool:
         return len(self.times) < _MAX_PAST
 
-    @property
-    def horizon(self) -> int:
-        """The time up to which rotations may have been forgotten."""
-        return 0 if self.is_complete else min(self.times)
-
     def after(self, listed: list[Rotation]) -> list[Rotation]:
         """Those that follow all of these in a listing."""
         end = max((index + 1 for index, each in enumerate(listed) if self.has(each)), default=0)
-        return [each for each in listed[end:] if each.age > self.horizon]
+        if end or self.is_complete:
+            return listed[end:]
+        return [each for each in listed if each.age > min(self.times)]  # not those it forgot
 
     def strays(self, listed: list[Rotation], index: int) -> list[Rotation]:
         """Those that are listed before the one being read, and yet are certainly not past.
@@ -144,14 +141,18 @@ def _counts_up(
     if rising[-1].path.suffix in PACKED_SUFFIXES and rising[0].path.suffix not in PACKED_SUFFIXES:
         return False
     # The past ones came first, then the one being read, then the rest. Times only settle a tie.
-    current = next((each for each in rising if each.inode == reading), None)
-    stages = [1 if each is current else 0 if past.has(each, current) else 2 for each in rising]
-    if past.is_complete and (trend := sum((a < b) - (a > b) for a, b in pairwise(stages))):
+    current = [each.modified_ns for each in rising if each.inode == reading]
+    stages = [1 if each.modified_ns in current else 0 if past.has(each) else 2 for each in rising]
+    if past.is_complete and (trend := _trend(stages)):
         return trend > 0
     # If the clock has stepped back since the oldest was written, the newest only seem older.
     is_backdated = rising[0].age <= present < rising[-1].age
-    rises = sum(one.age < following.age for one, following in pairwise(rising))
-    return 2 * rises >= len(rising) and not is_backdated
+    return _trend(each.age for each in rising) > 0 and not is_backdated
+
+
+def _trend(numbers: Iterable[int]) -> int:
+    """How many more rises there are than falls."""
+    return sum((one < following) - (one > following) for one, following in pairwise(numbers))
 
 
 def _scan(log: Path) -> list[Rotation]:
