@@ -311,7 +311,11 @@ class _Author:
     def end_key(self):
         if (key := self._key()) in ("log", "m.x"):
             return []
-        return [("delete", key) if self._rng.random() < 0.3 else ("set", key, self._value(), TTL)]
+        is_deleted = self._rng.random() < 0.3
+        steps = [("delete", key) if is_deleted else ("set", key, self._value(), TTL)]
+        if self._rng.random() < 0.3:  # the rules then start on a history whose key is gone
+            steps += [("wait", 0 if is_deleted else 3), ("reload",)]
+        return steps
 
     def _outage(self, *steps):
         return [*steps, ("recover",)] if self._rng.random() < 0.3 else list(steps)

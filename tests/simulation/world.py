@@ -58,6 +58,7 @@ class Trace:
     mishandled: list = field(default_factory=list)  # (time, key's value, payload) of MQTT messages
     histories: list = field(default_factory=list)  # (time, length) at each write of m.x
     lines: list = field(default_factory=list)
+    lines_before_rotation: int | None = None
     posts: list = field(default_factory=list)
     tasks: dict = field(default_factory=dict)  # their states at the end, by id
     end: float = 0.0
@@ -140,6 +141,8 @@ class World:
         self._touch_log(Log.append, text)
 
     def rotate(self, how):
+        if self.trace.lines_before_rotation is None:
+            self.trace.lines_before_rotation = len(self.trace.lines)
         self._touch_log(Log.rotate, how)
 
     def compress(self):

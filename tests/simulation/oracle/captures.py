@@ -23,10 +23,17 @@ def _check_log(evidence):
         yield Fault("a line was invented", str(strange))
     elif lost := [line for line in trace.lines if line not in lines]:
         yield Fault("a line was lost", str(lost))
-    elif lines != trace.lines:
-        is_numbered = evidence.setup.log_naming.startswith("app.log.")
-        if not (is_numbered and trace.times("step_clock")):  # "Clock steps"
-            yield Fault("lines came out of order", str(lines))
+    elif lines != trace.lines and not _may_be_reversed(evidence, lines):
+        yield Fault("lines came out of order", str(lines))
+
+
+def _may_be_reversed(evidence, lines):
+    """Whether only times could tell which way the first rotations count ("Clock steps")."""
+    trace = evidence.trace
+    if not (evidence.setup.log_naming.startswith("app.log.") and trace.times("step_clock")):
+        return False
+    in_order = next(index for index, line in enumerate(lines) if line != trace.lines[index])
+    return in_order <= (trace.lines_before_rotation or 0) or bool(trace.reboots)
 
 
 def _check_mqtt(evidence):

@@ -166,8 +166,11 @@ def _check_digest(evidence, allowed):
     differences += trace.times("step_clock") + evidence.damaged
     if start < end or min(differences, default=inf) < DIGEST_AT + PROMPT:
         return
+    is_reworded = any(at < DIGEST_AT + PROMPT for at in trace.starts[1:])  # "Start-up"
+    lines = 1 if is_reworded else None  # the first has the count
     for wanted, got in zip_longest(evidence.expected["digest"][:1], actual[:1]):
-        if not (wanted and got) or wanted[1]["message"] != got[1]["message"]:
+        said = [each and each[1]["message"].splitlines()[:lines] for each in (wanted, got)]
+        if said[0] != said[1]:
             yield Fault("a digest differs", f"{show(got)}, for {show(wanted)}")
 
 
