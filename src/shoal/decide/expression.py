@@ -1,4 +1,4 @@
-"""Expressions: Python's syntax, checked node by node and compiled to closures, with no `eval`.
+"""Conditions in Python's syntax, checked node by node and compiled to closures, with no `eval`.
 
 An expression may have comparisons, arithmetic, `and`, `or`, `not`, `in`, `x if c else y`, lists,
 slices, and comprehensions with one `for`. There are no methods. It may be 10,000 characters long,
