@@ -38,7 +38,18 @@ class ExecutorConfig(ConfigTable, frozen=True, kw_only=True):
     strictly one at a time.
     """
     dispatch: Policy = "fifo"
-    """The policy that chooses who gets a task."""
+    """The policy that chooses who gets a task.
+
+    `scored` takes the best pair of worker and task by 0.4 urgency + 0.3 success rate + 0.2 (1 −
+    load) + 0.1 fit. Urgency is 1 for the first task in the queue or one at its deadline, and 0 a
+    step of priority or a minute away. The success rate is that of the worker's last 20 or so runs
+    of the kind, times its quality in the last trial. Fit is its speed against the fastest, times
+    how fully the task's `needs` use it. Pairs within 0.05 of the best take turns by `weight`, and a
+    winner that does not act within 50 ms loses the task to any free worker.
+
+    Under any policy, a slot whose tasks take under 10 ms trades a little order for speed: it may
+    work from a view up to 20 ms old, and leaves up to 64 tasks to a worker that has won a race.
+    """
     shadow: Policy | None = None
     """A policy that decides beside the live one, without acting."""
     affinity_wait: Duration = 0.0
@@ -57,7 +68,11 @@ class ExecutorConfig(ConfigTable, frozen=True, kw_only=True):
     drain: Duration = 20.0
     """How long running tasks may take to finish, at a stop or a reload."""
     rates: dict[str, str] = field(default_factory=dict)
-    """The most starts of each kind of task, as in `{ resize = "10/1s" }`."""
+    """The most starts of each kind of task, as in `{ resize = "10/1s" }`.
+
+    Without the daemon, `bus.configure` sets rates, aliases and canaries. The daemon replaces all
+    three when it starts.
+    """
     aliases: dict[str, Text] = field(default_factory=dict)
     """The new name of each kind that was renamed."""
 
@@ -104,7 +119,25 @@ class QuotaConfig(ConfigTable, frozen=True, kw_only=True):
 
 
 class WorkerConfig(Part, frozen=True, kw_only=True):
-    """A worker with handlers of your own."""
+    """A worker with handlers of your own.
+
+    Its processes import the handlers, from the config's folder first, and claim tasks themselves.
+
+    - On a timeout or a cancel, a plain handler's process is killed with all that it started. An
+      async handler is cancelled, and killed if it has not ended in 5 s.
+    - On a cancel or a deadline, a plain `@bus.task` function may finish, and its result is dropped.
+      It is killed at its `timeout`, or if it runs on for as long as `lease`. A batch is stopped
+      only once that is due for every task in it.
+    - A process that dies is replaced, and its tasks have used an attempt. So is one that holds no
+      task and misses four beats.
+    - A slow import is waited for, though the executor reports ready after 30 s. One that fails
+      raises an alert and is tried again, while the other workers go on.
+
+    A kind's usual time from ready to done is learned from at least 50 runs. When the last 10 or so
+    take three times that, and over 60 ms, `core` tasks go first until 30 s pass without it. Stuck
+    tasks, overload and quotas each raise an alert once an hour at most. Outside the daemon, alerts
+    are warnings on the logger `shoal.tasks`.
+    """
 
     handlers: Annotated[dict[str, str], Meta(min_length=1)]
     """A `"module:function"` for each kind of task."""
@@ -125,15 +158,30 @@ class WorkerConfig(Part, frozen=True, kw_only=True):
     dispatch: Policy | None = None
     """The policy that chooses who gets its tasks. Default: the executor's."""
     accepts: str | None = None
-    """A `"module:function"` that is given a task, and returns false to refuse it."""
+    """A `"module:function"` that is given a task, and returns false to refuse it.
+
+    That task is offered to it again only once it restarts or is admitted, or after `shoal tasks
+    retry`. Three refusals in a row cut its weight by 20%, and five bench it.
+    """
     lease: Period = 30.0
     """How long a task stays its own without a renewal."""
     renew: Period | None = None
-    """The time between renewals. Default: a third of `lease`."""
+    """The time between renewals. Default: a third of `lease`.
+
+    It may not be longer than that.
+    """
     beat: Period = 5.0
-    """The time between signs of life."""
+    """The time between signs of life.
+
+    A worker is suspect after three missed beats, and removed after six.
+    """
     quota: QuotaConfig | Literal["learned"] | None = None
-    """Past this, the worker takes only `core` tasks."""
+    """Past this, the worker takes only `core` tasks.
+
+    It raises an alert, and that lasts for the rest of the day (UTC). Use is measured at each beat,
+    for a whole process. `"learned"` is 20% above the 95th percentile of the last 7 days that it
+    ran, and no limit until it has 7.
+    """
     on_demand: bool = False
     """Start it only when there is work."""
     idle: Period = 30.0
@@ -150,7 +198,11 @@ class WorkerConfig(Part, frozen=True, kw_only=True):
 
 
 class CanaryConfig(ConfigTable, frozen=True, kw_only=True):
-    """Send a share of a kind's tasks to one version, and roll it back if it fails more often."""
+    """Send a share of a kind's tasks to one version, and roll it back if it fails more often.
+
+    Retries go to the stable workers, which also take the canary's share while none of its workers
+    is up. `shoal workers canaries` shows the error rate and latency of each side.
+    """
 
     version: Text
     """The version of the workers on trial."""

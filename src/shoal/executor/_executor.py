@@ -29,7 +29,22 @@ class Executor(concurrent.futures.Executor):
     """Runs calls in other processes. It takes whatever `ProcessPoolExecutor` takes.
 
     A call whose worker dies is run again, up to `attempts` times in all, and the other calls go on.
-    A running call can be cancelled, which kills its worker.
+    A running call can be cancelled, which kills its worker, though not programs that it started.
+    Leaving `map` early and `shutdown(cancel_futures=True)` cancel only calls that have not started.
+    An initializer that raises breaks the pool. On every version of Python it has
+    `map(buffersize=)`, `terminate_workers` and `kill_workers`.
+
+    Calls cross a private board that is not in /dev/shm, and that the kernel frees when the last
+    process ends. It can grow to the machine's memory, and keeps its largest size until shutdown. Up
+    to 4,096 calls or 64 MiB are on it at a time, but always one more call than there are workers,
+    of which there are at most 500.
+
+    A contiguous array of 64 KiB or more, or any such buffer of pickle's protocol 5, is mapped
+    copy-on-write by the other side, and outlives the executor. Results that are still mapped at
+    shutdown are freed together, so while you hold over 256 MiB of them, further ones are copied.
+
+    Under `fork`, a replacement worker is forked from a process that has threads. If yours hold
+    locks that calls need, use `forkserver`.
     """
 
     def __init__(

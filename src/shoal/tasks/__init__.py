@@ -6,6 +6,10 @@ opens it, `claim` leases it from a `view` of the open tasks, `transitions` moves
 `store`, which writes the `journal` first. A `function` goes through the same steps, and gives a
 `future`. Whatever a plain queue does not need is in `fleet`, behind `scheduler`. The common
 case of each step is compiled: see cext/tasks/README.md.
+
+There is no queue on the board. Every process that claims watches the unfinished tasks and orders
+them for itself, and its claim succeeds only if the task is still as it saw it. Whoever holds such a
+view also notices lapsed leases, passed deadlines and failed dependencies, so there is no collector.
 """
 
 from shoal.tasks._future import TaskFuture

@@ -52,7 +52,31 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
     `journal` is a SQLite file that carries tasks over a reboot; once one handle has named it,
     all use it. This handle's `submit` refuses at `max_tasks` unfinished tasks, and its tasks are
     remembered for `keep` seconds after they end. `disposable` says that nobody is going to read
-    their results, which then count as read from the start.
+    their results, which then count as read from the start. The daemon's bus is called "tasks".
+
+    Dependencies may be submitted in any order, and a cycle is refused. A task whose dependency
+    failed or was cancelled ends the same way. A lease ends with the process that holds it, and a
+    lapse uses an attempt. Leases and timeouts follow the monotonic clock. Delays, backoffs and
+    deadlines follow the wall clock, so that they hold across a reboot.
+
+    Limits. An id, a kind and a bus's name have up to 1,000, 200 and 24 characters. One `after`,
+    `submit_many` or batch has up to 10,000 tasks. A task takes a key of the board, another for a
+    payload or result over 1 KiB, and another once it is read: for 100,000 waiting tasks, make the
+    board with max_keys=262_144.
+
+    Room. Tasks leave the board's other users 1/32 of its memory (up to 16 MiB) and 1/8 of its keys
+    (up to 2,048), and waiting payloads leave 1/8 of its memory (up to 16 MiB) for results. A bus
+    keeps back 12 keys and 96 KiB, so that a task can always end. A plain `set` may drop unread
+    results for a key, but not the newest, and never for memory. A worker whose result waits for
+    room raises an alert after half a second, and puts its task back if that frees a slot that would
+    make room. The ids of about twice as many dropped results as the board has keys are remembered
+    (512 to 131,072), and an older one gives `UnknownTask`.
+
+    The journal also keeps benched workers, rolled-back canaries, profiles and use of quotas. It
+    serves one board at a time. A result that was read just before a power cut may come back unread,
+    and a durable task that depends on one that is not is stuck after a reboot. In shared memory,
+    those who submit at once share a sync, unless a task has dependencies or a payload over 1 KiB. A
+    process that is paused while it writes the journal holds up durable tasks until it goes on.
     """
 
     # `submit` is compiled, in cext/tasks/fast_path.pxi.

@@ -50,6 +50,9 @@ class Worker:
     task. `quota` is "learned", or `{"cpu": seconds a day, "memory": bytes}`. An `on_demand` worker
     stops by itself after `idle` seconds without work. `initializer()`, plain or async, is called
     before the worker shows itself or takes a task: it is the place to load a model.
+
+    `id` is by default the host and pid. Ids that are equal up to a "/" share refusals, quota and
+    profiles. `shoal help worker` describes the other arguments.
     """
 
     def __init__(
