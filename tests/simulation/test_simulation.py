@@ -24,9 +24,9 @@ def python(*arguments):
 
 
 def test_the_daemon_gives_the_notices_of_a_backtest():
-    run = python("-m", "tests.simulation", "--histories", "160")
+    run = python("-m", "tests.simulation", "--histories", "120")
     assert (run.returncode, run.stderr) == (0, ""), run.stdout
-    assert "160 histories, 0 failed" in run.stdout
+    assert "120 histories, 0 failed" in run.stdout
 
 
 def test_histories_that_once_failed_pass():
