@@ -3,6 +3,7 @@ import uuid
 
 import pytest
 
+from shoal import Blackboard
 from tests.support import eventually
 
 
@@ -110,3 +111,15 @@ def test_an_event_with_no_id_is_kept_and_raises_an_alert(generator):
     running = generator("def read(): yield from [{'ID': 1}] * 2", 'unique = "id"')
     running.expect([{"ID": 1}] * 2)
     assert 'a dict has no "id"' in running.alerts()[0]
+
+
+class TestOnASmallBoard:
+    @pytest.fixture
+    def board(self, board_name):
+        with Blackboard(board_name, size=4 << 20) as board:
+            yield board
+
+    def test_an_event_that_could_never_fit_is_not_waited_for(self, generator):
+        events = "{'id': 1, 'frame': numpy.zeros(5 << 20, 'u1')}, {'id': 2}"
+        running = generator(f"import numpy\ndef read(): yield from [{events}]", 'unique = "id"')
+        running.expect([{"id": 2}])

@@ -15,7 +15,10 @@ _TRANSACTION = attrgetter("commit", "time")  # equal for the changes of one
 
 
 def in_order(changes: list[Change]) -> list[Change]:
-    """By commit, if all have one of this release's; and else by time, with each key's in order."""
+    """By commit number. If one lacks that, as the first release's writes do, they go by time.
+
+    Either way, each key's changes keep their order.
+    """
     if all(change.commit > 0 for change in changes):
         return sorted(changes, key=attrgetter("commit"))
     latest: dict[str, tuple[float, int]] = {}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from datetime import tzinfo
 from threading import Event, Thread
 
-from shoal.board import MAX_KEY_BYTES
+from shoal.board import MAX_KEY_BYTES, encode
 from shoal.errors import BoardFull
 from shoal.throttle import LogThrottle
 from shoald.kinds.capture._backpressure import CELL_BYTES, Pacer
@@ -189,7 +189,8 @@ class Feed:
             except BoardFull as error:
                 if pacer.give_back():
                     continue
-                if len(repr(values)) > self.board.stats(keys=False)["memory"]["size"] // 4:
+                size = sum(len(encode(each)) for each in values.values() if each is not ABSENT)
+                if size > self.board.stats(keys=False)["memory"]["size"] // 4:
                     raise
                 self.alert(f"waiting for room on the board: {error}", lasting="waiting")
                 self.sleep(_RETRY_SECONDS)

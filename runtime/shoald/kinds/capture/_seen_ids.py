@@ -12,9 +12,8 @@ from shoald.kinds.capture._backpressure import Pacer
 from shoald.kinds.capture._bookmark import Bookmark
 from shoald.kinds.capture._feed import Feed
 
-# An event rewrites only the last page. So many full ones are kept besides.
-_PAGE_IDS = 100
-_PAGES = 100
+_PAGE_IDS = 100  # ids are stored in pages, so that an event rewrites only the last page
+_PAGES = 100  # the full ones that are kept
 
 
 class SeenIds(Bookmark):
