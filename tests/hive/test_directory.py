@@ -224,7 +224,8 @@ def test_a_beat_reads_only_the_reports_that_changed(board, hive, monkeypatch):
     assert beats.of("a", monkeypatch)[1] == set()
 
 
-def test_a_node_is_never_called_late_on_the_queens_word_alone(board, hive, monkeypatch):
+@pytest.mark.parametrize("was_paused", [False, True])
+def test_a_node_is_never_called_late_on_the_queens_word_alone(board, hive, monkeypatch, was_paused):
     beats = Beats(board, hive, "qa")
     quick = NodeReporter(board, hive, TaskBus(hive), "quick", 0.3, {})
     quick.beat()
@@ -232,6 +233,8 @@ def test_a_node_is_never_called_late_on_the_queens_word_alone(board, hive, monke
     beats.of("a", monkeypatch)
     eventually(lambda: not Directory.read(hive).nodes["quick"].live)
     quick.beat()
+    if was_paused:  # between reading the reports and publishing her digest of them
+        beats.queen.publish_pulses(beats.nodes["q"].reports.digest())
     seen, read = beats.of("a", monkeypatch)
     assert read == {"quick"} and seen["quick"].live
 

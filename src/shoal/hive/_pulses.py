@@ -53,12 +53,15 @@ class ReportCache:
         own, digest = found.get(own_key), found.get(self._digest_key)
         if not (own and digest and self._reports):
             return self.read_all()
-        if own.time - digest.time > DIGEST_LASTS_BEATS * self._beat:
+        pulses = decode(zlib.decompress(digest.value))
+        # She read them just after her own report, but may have been paused before she published.
+        read_at = max((time for _, _, time, *_ in pulses), default=0.0)
+        if own.time - read_at > DIGEST_LASTS_BEATS * self._beat:
             return self.read_all()
         known, wanted = self._reports, []
         # One that has joined since the digest stays, and one that has been forgotten goes.
-        self._reports = {k: each for k, each in known.items() if each.time > digest.time}
-        for node, checksum, time, *pulse in decode(zlib.decompress(digest.value)):
+        self._reports = {k: each for k, each in known.items() if each.time > read_at}
+        for node, checksum, time, *pulse in pulses:
             key = NODE_ + node
             report = known.get(key)
             if report is None or (time > report.time and checksum != self._checksums[key]):
@@ -69,7 +72,7 @@ class ReportCache:
             self._reports[key] = report
             beat = report.value["beat"]
             late_at = report.time + LATE_AFTER_BEATS * beat
-            if not report.value["left"] and digest.time < late_at < own.time + beat / 2:
+            if not report.value["left"] and read_at < late_at < own.time + beat / 2:
                 wanted.append(key)
         self._keep(self._board.read_many(wanted) | {own_key: own})
         self._is_firsthand = False
