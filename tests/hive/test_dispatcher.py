@@ -147,6 +147,16 @@ def test_a_dispatcher_that_stops_hands_over(bus, start):
     assert bus.result(bus.submit("job"), 8) == "second"  # sooner than the lease would lapse
 
 
+def test_tasks_wake_workers_again_after_the_server_is_emptied():
+    with Redis() as server, open_board(server.url) as board, ExitStack() as stack:
+        start_worker(stack, server.url, board.name, "w")
+        bus = TaskBus(board)
+        run(bus)
+        server.client.flushall()
+        assert run(bus) == "w"
+        eventually(lambda: (board.contract(bus._keys.bell) or {}).get("history"))
+
+
 def test_only_a_preferred_dispatcher_displaces_another(bus):
     stands = [Dispatcher(bus, 30, preferred=p).stand() for p in (False, False, True, True, False)]
     assert stands == [True, False, True, False, False]

@@ -11,6 +11,7 @@ from shoal.extras import needs_extra
 
 if TYPE_CHECKING:
     from shoal.board.redis._board import RedisBoard, examine
+    from shoal.board.redis._mail import RequestReader as RequestReader
 
 __all__ = ["RedisBoard", "examine"]
 

@@ -111,18 +111,14 @@ class Listener:
         keys = {key for _, (_, entry) in entries for key in msgpack.unpackb(entry, raw=True)[1::3]}
         with self._lock:
             assert self._cursor is not None
-            gap = first != [
-                self._cursor[0],
-                self._cursor[1] + 1,
-            ]  # XREAD does not tell of trimming.
+            # XREAD does not say when entries have been trimmed.
+            gap = first != [self._cursor[0], self._cursor[1] + 1]
             self._cursor = last
             behind = [sleeper for sleeper in self._sleepers if sleeper.cursor < last]
             woken = [sleeper for sleeper in behind if gap or any(map(sleeper.wants, keys))]
             self._sleepers.difference_update(woken)
-            for sleeper in self._sleepers:
-                sleeper.cursor[:] = max(
-                    sleeper.cursor, last
-                )  # It need not read what it was spared.
+            for sleeper in self._sleepers:  # These entries do not concern it, so it can skip them.
+                sleeper.cursor[:] = max(sleeper.cursor, last)
         for sleeper in woken:
             sleeper.wake()
         return bool(woken)

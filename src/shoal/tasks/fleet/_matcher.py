@@ -47,7 +47,7 @@ class Matcher:
         self._policies = _Policies(wrap, lambda worker: self._idle[worker.id].ask.policy)
         self._scheduler = _PoolScheduler(bus._keys, bus._registry, self._policies)
         claimer = Claimer(bus._store, bus._transitions, self._scheduler)
-        self._view = claimer.view = _SparingView(bus._store, bus._transitions, self._scheduler)
+        self._view = claimer.view = _DispatcherView(bus._store, bus._transitions, self._scheduler)
         self.stuck = StuckDetector(bus._keys, claimer, self._scheduler, bus._registry)
         self._rules, self._rules_stamp = self._scheduler.rules, 0
         # Monotonic times by which to call `offers` again: roughly, and exactly.
@@ -188,8 +188,8 @@ class _PoolScheduler(FleetScheduler):
             self._rate_limited[record.kind] = _rates.book(booked, rate, now)
 
 
-class _SparingView(TaskView):
-    """It reads all the leases only at a steady pace, however often tasks start."""
+class _DispatcherView(TaskView):
+    """It reads the leases every PROBE_SECONDS, and not also whenever a task starts."""
 
     _probed_at = -math.inf
 

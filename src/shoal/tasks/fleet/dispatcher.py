@@ -31,7 +31,7 @@ from shoal.tasks.store import RETRY_SECONDS, TRANSIENT_ERRORS, TransientErrorLog
 from shoal.tasks.worker_info import WorkerInfo
 
 if TYPE_CHECKING:
-    from shoal.board.redis import RedisBoard
+    from shoal.board.redis import RedisBoard, RequestReader
     from shoal.tasks.bus import TaskBus
 
 RENEWALS_A_LEASE = 3
@@ -84,9 +84,7 @@ class Dispatcher:
         self._mail.post(None)
 
     def _dispatch(self, stopping: threading.Event) -> None:
-        bus, bell = self._bus, self._bus._keys.bell
-        self._board.declare(bell, history=2)  # which makes it a stream that can be waited on
-        requests = self._mail.reader(bell, self._board.version(bell))
+        bus, requests = self._bus, self._listen()
         matcher, attempts = Matcher(bus, self._wrap), []
         renew_at = review_at = 0.0
         try:
@@ -100,12 +98,14 @@ class Dispatcher:
                 attempts += [attempt for ask in asks for attempt in ask.attempts]
                 self._mail.send(matcher.offers(asks, rang))
                 if (now := time.monotonic()) >= renew_at:
-                    if not self._renew(matcher.waiting()):
+                    if (holder := self._renew(matcher.waiting())) not in (self._token, None):
                         return
                     renew_at = now + self._lease / RENEWALS_A_LEASE
                     requests.discard_read()  # first, so that a successor counts none again
                     bus._stats.merge(attempts)
                     attempts = []
+                    if holder is None:  # The server may have been emptied, of contracts too.
+                        requests = self._listen()
                 if now >= review_at:
                     review_at = now + self._beat
                     matcher.stuck.review()
@@ -116,16 +116,24 @@ class Dispatcher:
         finally:
             matcher.close()
 
+    def _listen(self) -> "RequestReader":
+        """For workers' asks, and for the bell, which rings when a task may have become ready."""
+        bell = self._bus._keys.bell
+        self._board.declare(bell, history=2)  # which makes it a stream that can be waited on
+        return self._mail.reader(bell, self._board.version(bell))
+
     def _wake_workers(self) -> None:
         start = self._bus._keys.worker_
         self._mail.send((key.removeprefix(start), None) for key in self._board.keys(start + "*"))
 
-    def _renew(self, waiting: list[list[Any]]) -> bool:
-        def renew(tx: Transaction) -> bool:
-            if tx.get(self._key, [self._token])[0] != self._token:
-                return False
-            tx.set(self._key, [self._token, self._preferred, waiting], self._lease)
-            return True
+    def _renew(self, waiting: list[list[Any]]) -> str | None:
+        """Keep the lease, or take it if it is free. Returns the token of whoever had it."""
+
+        def renew(tx: Transaction) -> str | None:
+            holder: str | None = tx.get(self._key, [None])[0]
+            if holder in (self._token, None):
+                tx.set(self._key, [self._token, self._preferred, waiting], self._lease)
+            return holder
 
         return self._board.transact(renew)
 

@@ -147,7 +147,7 @@ class OfferClaimer(Claimer):
 
     def _await_offer(self, ask: list[Any], seconds: float) -> None:
         if not self._is_answered:
-            self._see_to_a_dispatcher()
+            self._dispatch_if_nobody_does()
         self._is_answered = False
         letters = self._mail.post_and_wait(ask, self._box, seconds)
         offers = [Offer(*letter) for letter in letters if letter]
@@ -166,7 +166,7 @@ class OfferClaimer(Claimer):
                 record.name, record.revision = name, revision
                 self._offered.append(record)
 
-    def _see_to_a_dispatcher(self) -> None:
+    def _dispatch_if_nobody_does(self) -> None:
         is_serving = self._dispatching and self._dispatching.is_alive()
         if not is_serving and self._dispatcher.stand():
             serve = partial(self._dispatcher.serve, self._closing)
