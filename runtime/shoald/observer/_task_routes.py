@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -70,6 +71,23 @@ Submission: Any = msgspec.defstruct(
 )
 
 
+class _Buses:
+    """This machine's bus and its hive's, for one request. A hive that fails is asked no more."""
+
+    def __init__(self, local: TaskSearch, hive: Callable[[], TaskSearch] | None) -> None:
+        self._local, self._hive = local, hive
+        self.hive_error: Exception | None = None
+
+    def rows(self, ask: Callable[[TaskSearch], list[Record]]) -> list[Record]:
+        rows = [row | {"hive": False} for row in ask(self._local)]
+        if self._hive and not self.hive_error:
+            try:
+                rows += [row | {"hive": True} for row in ask(self._hive())]
+            except (OSError, ShoalError) as error:
+                self.hive_error = error
+        return rows
+
+
 class TaskRoutes:
     def __init__(self, context: Context, bus: TaskBus, hive: HiveConfig | None) -> None:
         self._context, self._hive = context, hive
@@ -89,7 +107,7 @@ class TaskRoutes:
             Route("GET", "/api/attempts", self.attempts, AttemptsQuery),
             Route("GET", "/api/timeline", self.timeline, TimelineQuery, is_slow=True),
             Route("GET", "/api/plans", self.plans, is_slow=True),
-            Route("GET", "/api/plans/{id}", self.plan, is_slow=True),
+            Route("GET", "/api/plans/{id:[^/]+}", self.plan, is_slow=True),
         ]
 
     def close_if_idle(self) -> None:
@@ -147,17 +165,18 @@ class TaskRoutes:
         the latest to end. With `before`, only those that ended before that time. A list with no
         filter has only the first few that wait, but the `counts` are of all the unfinished."""
         state, text, end = query.state, query.text, query.offset + query.limit
-        every, warnings = self._from_each(lambda source: source.unfinished(None, None))
-        going = [] if query.before else self._from_each(lambda s: s.unfinished(state, text))[0]
+        buses = self._buses()
+        every = buses.rows(lambda source: source.unfinished(None, None))
+        going = [] if query.before else buses.rows(lambda source: source.unfinished(state, text))
         going.sort(key=lambda row: row["submitted"])
         rows: list[Record] = []
         for each in _URGENCY:
             most = None if state or text or each == "running" else FEW_WAITING
             rows += [row for row in going if row["state"] == each][:most]
         if len(rows) < end:
-            ended, _ = self._from_each(lambda source: source.ended(state, text, query.before, end))
+            ended = buses.rows(lambda source: source.ended(state, text, query.before, end))
             rows += sorted(ended, key=lambda row: -row["ended"])
-        return warnings | {
+        return self._finish(buses) | {
             "counts": {each: sum(row["state"] == each for row in every) for each in _URGENCY},
             "tasks": [redacted(self._context, row) for row in rows[query.offset : end]],
         }
@@ -182,29 +201,34 @@ class TaskRoutes:
         def workers(source: TaskSearch) -> list[Record]:
             return [{"id": w["id"], "state": to_json(w["state"])} for w in source.bus.workers()]
 
-        found, warnings = self._from_each(bars)
-        running = self._from_each(lambda source: source.unfinished("running", None))[0]
-        return warnings | {
+        buses = self._buses()
+        found, at_work = buses.rows(bars), buses.rows(workers)
+        running = buses.rows(lambda source: source.unfinished("running", None))
+        return self._finish(buses) | {
             "end": end,
             "since": max(known_since, default=None),
             "bars": found,
             "running": [redacted(self._context, row) for row in running],
-            "workers": self._from_each(workers)[0],
+            "workers": at_work,
         }
 
     def plans(self) -> object:
         """The `plans` that are being run, and the last 20 that ended."""
-        found, warnings = self._from_each(lambda source: reports(source.bus))
+        buses = self._buses()
+        found = buses.rows(lambda source: reports(source.bus))
         found.sort(key=lambda run: (run["ended"] is not None, -run["started"]))
         brief = [{k: v for k, v in run.items() if k not in ("steps", "result")} for run in found]
-        return warnings | {"plans": brief}
+        return self._finish(buses) | {"plans": brief}
 
     def plan(self, id: str) -> object:
         """One run of a plan: its `steps`, each with its state and task, and its `result`."""
-        for run in self._from_each(lambda source: reports(source.bus))[0]:
+        buses = self._buses()
+        runs = buses.rows(lambda source: reports(source.bus))
+        self._finish(buses)
+        for run in runs:
             if run["id"] == id:
                 return run | {"steps": [redacted(self._context, step) for step in run["steps"]]}
-        raise NotFound(f'there is no run "{id}"')
+        raise buses.hive_error or NotFound(f'there is no run "{id}"')
 
     def _change(
         self, id: str, where: Where, change: Callable[[TaskBus, str], bool], refusal: str
@@ -234,12 +258,12 @@ class TaskRoutes:
                 self._remote = TaskSearch(bus, None)
             return self._remote
 
-    def _from_each(self, ask: Callable[[TaskSearch], list[Record]]) -> tuple[list[Record], Record]:
-        """The rows of both buses, and `warnings` if the hive's are missing."""
-        rows = [row | {"hive": False} for row in ask(self._local)]
-        try:
-            rows += [row | {"hive": True} for row in ask(self._source(True))] if self._hive else []
-        except (OSError, ShoalError) as error:
-            self.close()
-            return rows, {"warnings": [self._context.hide(f"the hive's are left out: {error}")]}
-        return rows, {}
+    def _buses(self) -> _Buses:
+        return _Buses(self._local, partial(self._source, hive=True) if self._hive else None)
+
+    def _finish(self, buses: _Buses) -> Record:
+        """If the hive failed, close its connection and return the answer's `warnings`."""
+        if not buses.hive_error:
+            return {}
+        self.close()
+        return {"warnings": [self._context.hide(f"the hive's are left out: {buses.hive_error}")]}
