@@ -212,3 +212,9 @@ def test_a_process_s_last_output_is_whole_lines():
     tail.add("x" * 10_000)
     tail.add("last")
     assert tail.read() == "last\n"
+
+
+def test_an_id_with_braces_reaches_its_route(api, board):
+    decide(board, "d{1}")
+    assert api.get("/api/decisions/d%7B1%7D/effects")["attachments"] == []
+    assert "a{1}" in api.send("POST", "/api/approvals/a%7B1%7D/deny", {"by": "me"}).json["error"]

@@ -1,6 +1,7 @@
 """The board's keys as a page lists them: a preview of each, a trend of numbers, and the images.
 
 A listing reads only the keys on its page, and decodes a large value only when its size changes.
+An array is a view, which costs nothing to read, so it is looked at again after each write.
 """
 
 import fnmatch
@@ -27,25 +28,31 @@ TREND_SAMPLES = 150
 
 
 class CachedPreview(NamedTuple):
-    """The preview of a large value, which is reused until its size changes."""
+    """The preview of a large value."""
 
     size: int
+    version: int | None  # of an array; any other preview lasts while the size is the same
     preview: str
     is_image: bool
 
 
+def is_array(value: Any) -> bool:
+    """Of one dimension or more. A table or a user's object may have a `shape` too."""
+    return hasattr(value, "__array_interface__") and getattr(value, "ndim", 0) > 0
+
+
 def is_image(value: Any) -> bool:
-    shape = getattr(value, "shape", ())
     return (
-        len(shape) >= 2
-        and shape[2:] in ((), (1,), (3,), (4,))
-        and min(shape[:2]) >= SMALLEST_IMAGE
+        is_array(value)
+        and value.ndim >= 2
+        and value.shape[2:] in ((), (1,), (3,), (4,))
+        and min(value.shape[:2]) >= SMALLEST_IMAGE
         and value.dtype == "uint8"
     )
 
 
 def preview(value: Any) -> str:
-    if getattr(value, "shape", ()):
+    if is_array(value):
         return f"{value.dtype} array {value.shape}"
     if isinstance(value, Real) and hasattr(value, "dtype"):
         return str(value)  # a float32 has fewer digits than the float that it would become
@@ -135,22 +142,25 @@ class KeyListing:
         for key, facts in sorted(self._board.stats(keys=self._names()[0])["keys"].items()):
             if facts["size"] >= SMALLEST_IMAGE**2:
                 with self._lock:
-                    found = self._cached_preview(key, facts["size"])
+                    found = self._cached_preview(key, facts)
                 if found.is_image:
                     yield key
 
-    def _cached_preview(self, key: str, size: int) -> CachedPreview:
-        if key not in self._previews or self._previews[key].size != size:
-            value = self._board.get(key)
-            is_array = hasattr(value, "shape")
-            text = preview(value) if is_array else f"{type(value).__name__}, {format_size(size)}"
-            self._previews[key] = CachedPreview(size, text, is_image(value))
-        return self._previews[key]
+    def _cached_preview(self, key: str, facts: dict[str, Any]) -> CachedPreview:
+        size, version, old = facts["size"], facts["version"], self._previews.get(key)
+        if old and old.size == size and old.version in (None, version):
+            return old
+        if is_array(value := self._board.get(key)):
+            new = CachedPreview(size, version, preview(value), is_image(value))
+        else:
+            new = CachedPreview(size, None, f"{type(value).__name__}, {format_size(size)}", False)
+        self._previews[key] = new
+        return new
 
     def _row(self, key: str, facts: dict[str, Any]) -> dict[str, Any] | None:
         if facts["size"] > LARGE_BYTES:
             stamp = {"key": key, "version": facts["version"], "time": facts["time"]}
-            text = self._cached_preview(key, facts["size"]).preview
+            text = self._cached_preview(key, facts).preview
             return {**stamp, "preview": text, "trend": []}
         entry = self._board.read(key)
         if entry is None:

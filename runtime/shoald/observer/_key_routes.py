@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from shoal.board import MAX_KEY_BYTES, Board, to_json
 from shoal.errors import Conflict
-from shoald.observer._key_listing import OWN, KeyListing, is_image
+from shoald.observer._key_listing import OWN, KeyListing, is_array, is_image
 from shoald.observer._routes import (
     Fields,
     Forbidden,
@@ -108,7 +108,7 @@ class KeyRoutes:
         from shoald.observer import _images
 
         array = self._board.get(key)
-        if not (getattr(array, "shape", ()) and hasattr(array, "flat")):
+        if not is_array(array):
             raise NotFound(f'"{key}" holds no array')
         return _images.array_window(array, query.row, query.column) | {"image": is_image(array)}
 

@@ -1,7 +1,7 @@
 """Calls that other threads have the main thread make, since only there is `time_limit` enforced."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -18,7 +18,10 @@ class MainThread:
     def call(self, function: Callable[[], Result]) -> Result:
         future = Future[Result]()
         self._calls.put((function, future))
-        return future.result(PATIENCE_SECONDS)
+        if not wait([future], PATIENCE_SECONDS).done:
+            future.cancel()  # or calls that nobody awaits would make every later one late too
+            raise TimeoutError("the observer is too busy to answer: try again shortly")
+        return future.result()
 
     def wake(self) -> None:
         self._calls.put((lambda: None, Future()))
@@ -27,6 +30,8 @@ class MainThread:
         """Make one call, if one comes in time."""
         with suppress(Empty):
             function, future = self._calls.get(timeout=timeout)
+            if not future.set_running_or_notify_cancel():
+                return
             try:
                 future.set_result(function())
             except Exception as error:

@@ -40,7 +40,10 @@ class Fields(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Route(NamedTuple):
-    """`answer` is called with each part of the path in braces, then with `fields` if it has any."""
+    """`answer` is called with each part of the path in braces, then with `fields` if it has any.
+
+    Give each part a pattern: aiohttp's default refuses braces, which a user's id may have.
+    """
 
     method: str
     path: str

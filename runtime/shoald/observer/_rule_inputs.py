@@ -75,7 +75,8 @@ class RuleInputs:
             samples = self._samples_of(key)
             for name, points in _columns(key, samples, words).items():
                 # A peak that came and went between samples is in the decision that it caused.
-                points += [(at, n) for at, read in fired if (n := plottable(read.get(name)))]
+                peaks = ((at, plottable(inputs.get(name))) for at, inputs in fired)
+                points += [(at, number) for at, number in peaks if number is not None]
                 found.append({"name": name, "key": key, "points": sorted(points, key=_first)})
         return found[:MOST_SERIES]
 

@@ -67,10 +67,10 @@ class RuleRoutes:
         self.sample = self._inputs.sample
 
     def routes(self) -> list[Route]:
-        image = "/api/decisions/{id}/attachments/{number:[0-9]+}"
+        image = "/api/decisions/{id:[^/]+}/attachments/{number:[0-9]+}"
         return [
             Route("GET", "/api/decisions", self.decisions, DecisionsQuery, is_slow=True),
-            Route("GET", "/api/decisions/{id}/effects", self.effects),
+            Route("GET", "/api/decisions/{id:[^/]+}/effects", self.effects),
             Route("GET", image, self.attachment, content_type="image/*"),
             Route("GET", "/api/decisions/{id:.+}", self.decision),
             Route("POST", "/api/decisions/{id:.+}/feedback", self.feedback, Feedback),
@@ -79,8 +79,8 @@ class RuleRoutes:
             Route("POST", "/api/rules/{name:.+}/ack", self.acknowledge, Acknowledgement),
             Route("POST", "/api/mutes", self.mute, Mute),
             Route("GET", "/api/approvals", self.approvals),
-            Route("POST", "/api/approvals/{id}/approve", self.approve, SignedAnswer),
-            Route("POST", "/api/approvals/{id}/deny", self.deny, SignedAnswer),
+            Route("POST", "/api/approvals/{id:[^/]+}/approve", self.approve, SignedAnswer),
+            Route("POST", "/api/approvals/{id:[^/]+}/deny", self.deny, SignedAnswer),
         ]
 
     def decisions(self, query: DecisionsQuery) -> object:

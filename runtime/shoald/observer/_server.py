@@ -127,7 +127,8 @@ class Server:
     def sample(self) -> None:
         """Keep the trends, whether or not a page is open."""
         while not self._context.stopping.wait(SAMPLE_SECONDS):
-            self._api.sample()
+            with suppress(TimeoutError):  # A paused writer can hold up a read of several keys.
+                self._api.sample()
 
     async def _serve(self) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY)

@@ -18,11 +18,13 @@ class CachedScan(Generic[Answer]):
         self._scan, self._share = scan, share
         self._lock = threading.Lock()
         self._stale_at = -math.inf
+        self._is_forgotten = False
         self._answer: Answer
 
     def __call__(self) -> Answer:
         with self._lock:
-            if time.monotonic() >= self._stale_at:
+            if self._is_forgotten or time.monotonic() >= self._stale_at:
+                self._is_forgotten, self._stale_at = False, -math.inf
                 began = time.thread_time()
                 self._answer = self._scan()
                 if (cost := time.thread_time() - began) > CHEAP_SECONDS:
@@ -30,4 +32,5 @@ class CachedScan(Generic[Answer]):
             return self._answer
 
     def forget(self) -> None:
-        self._stale_at = -math.inf
+        """The next call scans again, even if a scan is under way now."""
+        self._is_forgotten = True
