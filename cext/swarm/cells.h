@@ -7,11 +7,9 @@
 
 #include "step.h"
 
-#define FINE 4 /* cells to a radius along X; along the other axes there is one */
-#define PAIR_BLOCK                                                                                 \
-    8              /* candidates that are tested at once; every column has as many spare places    \
-                    */
-#define FAR 0x1p40 /* cells from the origin, within which rounding cannot misplace a point */
+#define FINE 4       /* cells to a radius along X; along the other axes there is one */
+#define PAIR_BLOCK 8 /* candidates that are tested at once, and spare places in every column */
+#define FAR 0x1p40   /* cells from the origin, within which rounding cannot misplace a point */
 
 /* Points in the order of their buckets. Cell (x, y, z) is in bucket x + y·stride[Y] + z·stride[Z],
  * round a ring. The strides keep the windows of the rows around any cell from overlapping. */

@@ -74,7 +74,7 @@ static uint32_t count_belts(uint32_t count, const struct rules *rules, uint32_t 
     return belts < 3 ? 1 : (uint32_t)belts;
 }
 
-/* Those of `struct agents`, and the strays. */
+/* A column for each field of `struct agents`, and one for the list of strays. */
 static size_t row_columns(const struct grid *grid) {
     return 2 * grid->dimensions + 2;
 }

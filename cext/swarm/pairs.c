@@ -105,8 +105,8 @@ static struct search lay_out(uintptr_t *cursor, const struct query *query) {
     search.jobs = carve(cursor, search.job_count * sizeof(struct job));
     search.rooms = carve(cursor, search.job_count * sizeof *search.rooms);
     search.id = carve(cursor, places * sizeof(uint32_t));
-    search.counts = search.by_id =
-        carve(cursor, places * sizeof(uint32_t)); /* one after the other */
+    /* These share memory: `by_id` is last read before `counts` is first written. */
+    search.counts = search.by_id = carve(cursor, places * sizeof(uint32_t));
     search.cells.bucket = carve(cursor, places * sizeof(uint32_t));
     search.cells.start = carve(cursor, (search.cells.mask + (size_t)3) * sizeof(uint32_t));
     for (uint32_t axis = 0; axis < query->dimensions; axis++)

@@ -74,8 +74,7 @@ INLINE struct squad squad_at(const struct row *row, size_t place) {
     return squad;
 }
 
-/* From the squad to the CANDIDATES agents from `place` on. `aspect` is NULL if all sides are equal.
- */
+/* From the squad to the CANDIDATES agents from `place` on. `aspect` is NULL in a square or cube. */
 INLINE struct vectors offsets(const struct squad *squad, const float *aspect,
                               const struct agents *row, size_t place) {
     struct vectors d;
