@@ -5,6 +5,7 @@ import os
 import pytest
 
 from shoal import cgroup
+from shoal.swarm import Swarm, _arguments, pairs
 from shoal.tasks.worker_info import machine_resources
 from shoald.kinds.capture import host
 
@@ -60,6 +61,15 @@ def test_a_containers_limits_hold_for_workers_and_the_host_capture(lay_out, vers
         "memory.available": 25 * MIB,
     }
     assert host._container(rates) == expected
+
+
+def test_a_containers_memory_limit_holds_for_pairs_and_swarms(lay_out, monkeypatch):
+    lay_out(next(iter(CONTAINERS.values())))
+    monkeypatch.setattr(_arguments, "_memory_limit", _arguments._memory_limit.__wrapped__)
+    with pytest.raises(ValueError, match="more than the available memory"):
+        pairs([[0, 0]] * 3000, 1)
+    with pytest.raises(ValueError, match=r"0\.1 GiB is available"):
+        Swarm(2_000_000)
 
 
 def test_a_services_limits_hold_for_its_workers_but_are_not_the_hosts(lay_out):

@@ -100,7 +100,7 @@ def test_any_layout_of_array_will_do():
 
 
 def test_an_answer_too_large_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(_pairs, "_memory_available", lambda: 24 * 3_000_000)
+    monkeypatch.setattr(_pairs, "memory_available", lambda: 24 * 3_000_000)
     assert len(pairs(np.zeros((2000, 2)), 1)[0]) == 1_999_000
     with pytest.raises(ValueError, match=r"over 3,000,000 pairs .* smaller radius"):
         pairs(np.zeros((200_000, 2)), 1)

@@ -1,14 +1,19 @@
 """Checks of the arguments that a swarm and the search for pairs share."""
 
 import os
+from functools import cache
 
 import numpy as np
+import psutil
 from numpy.typing import ArrayLike, NDArray
 
+from shoal import cgroup
 from shoal.errors import Refused
 from shoal.swarm._engine import KERNELS
 from shoal.swarm._frame import Floats
 from shoal.swarm.parameters import LARGEST, MAX_THREADS, whole
+
+_memory_limit = cache(cgroup.usable_memory)  # Reading it takes longer than a small search.
 
 
 def choose_kernel(kernel: str | None) -> str:
@@ -21,6 +26,11 @@ def choose_threads(threads: int | None) -> int:
     if threads is None:
         threads = len(os.sched_getaffinity(0))
     return whole("threads", threads, 1, MAX_THREADS)
+
+
+def memory_available() -> int:
+    """What the machine has free, and no more than a container's or a service's limit."""
+    return min(int(psutil.virtual_memory().available), _memory_limit())
 
 
 def vectors(

@@ -3,11 +3,10 @@
 import math
 
 import numpy as np
-import psutil
 from numpy.typing import ArrayLike, NDArray
 
 from shoal.errors import Refused
-from shoal.swarm._arguments import choose_kernel, choose_threads, require, vectors
+from shoal.swarm._arguments import choose_kernel, choose_threads, memory_available, require, vectors
 from shoal.swarm._engine import find_pairs
 from shoal.swarm._frame import Floats
 from shoal.swarm.parameters import MAX_AGENTS, World, number, sides_of
@@ -54,7 +53,7 @@ def pairs(
         points, low, high = points % sides, [0.0] * dimensions, list(sides)
     # No pair is nearer round the seam of an axis that the points span less than half of.
     sides = tuple(side * (2 * (b - a) > side) for side, a, b in zip(sides, low, high, strict=True))
-    limit = _ALWAYS_FIT if count**2 <= _ALWAYS_FIT else _memory_available() // _BYTES_PER_PAIR
+    limit = _ALWAYS_FIT if count**2 <= _ALWAYS_FIT else memory_available() // _BYTES_PER_PAIR
     found = find_pairs(points, radius, low, high, sides, limit, kernel, threads)
     if found is None:
         raise Refused(
@@ -72,7 +71,3 @@ def _bounds(points: Floats) -> tuple[list[float], list[float]]:
         extremes = np.reshape([blocks.min(axis=0), blocks.max(axis=0)], (-1, dimensions))
         points = np.concatenate([points[:spare], extremes])
     return points.min(axis=0).tolist(), points.max(axis=0).tolist()
-
-
-def _memory_available() -> int:
-    return int(psutil.virtual_memory().available)

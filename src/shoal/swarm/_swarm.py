@@ -5,11 +5,17 @@ import warnings
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
 import numpy as np
-import psutil
 from numpy.typing import ArrayLike, NDArray
 
 from shoal.errors import BoardFull, Refused
-from shoal.swarm._arguments import choose_kernel, choose_threads, require, require_moderate, vectors
+from shoal.swarm._arguments import (
+    choose_kernel,
+    choose_threads,
+    memory_available,
+    require,
+    require_moderate,
+    vectors,
+)
 from shoal.swarm._engine import KERNELS, NO_GOAL_MARK, Stepper, frame_words
 from shoal.swarm._frame import (
     Floats,
@@ -373,7 +379,7 @@ class Swarm:
                 raise _too_many(count, motion, f"the board's size is {size / 2**20:,.1f} MiB")
             Swarm.frame(self._board, self._key)  # Refuses a key that holds something else.
         needed = count * _BYTES_PER_AGENT[motion.dimensions]
-        available = psutil.virtual_memory().available
+        available = memory_available()
         if needed > available:
             raise Refused(
                 f"{count:,} agents need {needed / 2**30:,.1f} GiB of memory, "
