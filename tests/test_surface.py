@@ -25,10 +25,17 @@ from tests.daemon.harness import shoal
 NEVER_MADE_BY_USERS = {
     "AsyncBoard",
     "AsyncBus",
+    "AsyncStream",
+    "AsyncStreamReader",
+    "BatchFunction",
     "Frame",
     "Lease",
     "Lock",
     "Simulation",
+    "Stream",
+    "StreamReader",
+    "TaskFunction",
+    "TaskFuture",
     "Transaction",
     "Watch",
 }

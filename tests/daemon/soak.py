@@ -43,6 +43,7 @@ NOISE = {"MiB": 1.0, "descriptors": 4, "threads": 2, "keys": 100}  # allowed on 
 JOURNAL = "state journal.db"
 JOURNAL_FULL_MINUTES = 62  # the tasks of actions are remembered for an hour, and then pruned
 PRUNED_WITHIN_SECONDS = 180
+CUT_SHORT = "restart failed: worker executor/# died"  # a command is not retried after a kill
 MIB = 2**20
 
 
@@ -191,7 +192,11 @@ def soak(directory, name, seconds, seed):
         "fatal lines were written twice": (written - due).total(),
         "stream items came after one that was missed": missed,
         "expired tasks were left in the journal": unpruned(daemon),
-        "errors were logged": sum(n for (level, _), n in troubles.items() if level != "warning"),
+        "errors were logged": sum(
+            times
+            for (level, message), times in troubles.items()
+            if level != "warning" and not message.startswith(CUT_SHORT)
+        ),
         "was the daemon's exit status": status,
     }
     faults = [*structure, *load.faults, *(f"{n} {what}" for what, n in counted.items() if n)]

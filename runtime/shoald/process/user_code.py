@@ -36,10 +36,10 @@ def resolve(call: str, directory: Path) -> Callable[..., Any]:
 def resolve_handler(call: str, directory: Path, board: str, in_hive: bool) -> Callable[..., Any]:
     """`resolve`, refusing a `@bus.task` function whose tasks the daemon would never see."""
     from shoal.board import Blackboard
-    from shoal.tasks.function import BoundFunction
+    from shoal.tasks.function import BoundFunction, wrong_bus
 
     function = resolve(call, directory)
-    if isinstance(function, BoundFunction) and (why := function.other_bus_than(board, "tasks")):
+    if isinstance(function, BoundFunction) and (why := wrong_bus(function, board, "tasks")):
         may_be_the_hives = in_hive and not isinstance(function.bus.board, Blackboard)
         if not may_be_the_hives:
             raise ShoalError(f'"{call}" {why}')

@@ -82,7 +82,7 @@ def call_batch(
     """A list of a result or an exception for each task; or a coroutine that gives that list."""
     tasks = [each.lease.task for each in (first, *first.others)]
     refused = {task.id: TaskRefused() for task in tasks if accepts and not accepts(task)}
-    return (function.handle_async if function.is_async else function.handle)(tasks, refused)
+    return (function._handle_async if function.is_async else function._handle)(tasks, refused)
 
 
 def outcomes(

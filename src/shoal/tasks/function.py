@@ -93,18 +93,6 @@ class BoundFunction:
         changed._options = self._options | self._checked(options)
         return changed
 
-    def other_bus_than(self, board: str, bus: str) -> str | None:
-        """Why a worker of that bus would never get this function's tasks, if that is so."""
-        from shoal.tasks.bus import TaskBus
-
-        own = self.bus  # An app's function finds its bus only once the daemon runs.
-        if not isinstance(own, TaskBus) or (own.board.name, own.name) == (board, bus):
-            return None
-        return (
-            f'submits to the bus "{own.name}" on board "{own.board.name}", but its worker takes '
-            f'tasks from "{bus}" on "{board}": decorate it with that bus'
-        )
-
     def _checked(self, options: TaskOptions) -> dict[str, Any]:
         checked: dict[str, Any] = dict(options)
         if after := options.get("after"):
@@ -146,7 +134,7 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
             raise TypeError(f"{self.kind}{self._signature}: {error}") from None
         return self._submit(dict(arguments), self._convert_result)
 
-    def handle(self, task: Task) -> Any:
+    def _handle(self, task: Task) -> Any:
         """Call the function with a task's arguments. An async one returns its coroutine."""
         given = {} if task.payload is None else task.payload
         if not isinstance(given, dict):
@@ -209,7 +197,7 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
     def submit(self, item: Item) -> TaskFuture[R]:
         return self._submit(item, self._convert_result)
 
-    def handle(self, tasks: Sequence[Task], refused: Refused) -> list[Any]:
+    def _handle(self, tasks: Sequence[Task], refused: Refused) -> list[Any]:
         """Each task's result, or its exception."""
         calls = self._calls(tasks, refused)
         try:
@@ -224,7 +212,7 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
         except StopIteration as stop:
             return list(stop.value)
 
-    async def handle_async(self, tasks: Sequence[Task], refused: Refused) -> list[Any]:
+    async def _handle_async(self, tasks: Sequence[Task], refused: Refused) -> list[Any]:
         calls = self._calls(tasks, refused)
         try:
             items = next(calls)
@@ -346,3 +334,16 @@ def _argument(value: Any, convert: Callable[[Any], Any]) -> Any:
         return convert(value)
     except (TypeError, ValueError) as error:
         raise Permanent(str(error)) from error
+
+
+def wrong_bus(function: BoundFunction, board: str, bus: str) -> str | None:
+    """Why a worker of that bus would never get the function's tasks, if that is so."""
+    from shoal.tasks.bus import TaskBus
+
+    own = function.bus  # An app's function finds its bus only once the daemon runs.
+    if not isinstance(own, TaskBus) or (own.board.name, own.name) == (board, bus):
+        return None
+    return (
+        f'submits to the bus "{own.name}" on board "{own.board.name}", but its worker takes '
+        f'tasks from "{bus}" on "{board}": decorate it with that bus'
+    )

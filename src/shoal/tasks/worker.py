@@ -79,7 +79,7 @@ class Worker:
         self._initializer = initializer
         handlers = worker_options.handlers(handlers, bus)
         self._handlers: dict[str, Any] = {
-            kind: each.handle if isinstance(each, TaskFunction) else each
+            kind: each._handle if isinstance(each, TaskFunction) else each
             for kind, each in handlers.items()
         }
         self._batched = {k: each for k, each in handlers.items() if isinstance(each, BatchFunction)}

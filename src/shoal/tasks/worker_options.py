@@ -8,7 +8,7 @@ from shoal.tasks.bus import TaskBus
 from shoal.tasks.dispatch import Dispatch
 from shoal.tasks.fleet.quota import Quota
 from shoal.tasks.fleet.scoring import POLICIES
-from shoal.tasks.function import BoundFunction
+from shoal.tasks.function import BoundFunction, wrong_bus
 from shoal.tasks.task import Handler
 from shoal.tasks.worker_info import machine_resources
 
@@ -30,7 +30,7 @@ def handlers(given: Handlers, bus: TaskBus) -> dict[str, Handler | BoundFunction
                     f"{function!r:.80} has no kind: decorate it with @bus.task, or give a dict of "
                     "handlers by kind"
                 )
-            if elsewhere := function.other_bus_than(bus.board.name, bus.name):
+            if elsewhere := wrong_bus(function, bus.board.name, bus.name):
                 raise ValueError(f"{function.kind} {elsewhere}")
             if by_kind.setdefault(function.kind, function) is not function:
                 raise ValueError(f"two functions have the kind {function.kind}: give one a kind=")
