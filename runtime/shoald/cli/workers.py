@@ -90,9 +90,9 @@ def trial(
 ) -> None:
     """Run the same payloads on every worker of a kind, and record how each does.
 
-    With no JSON, the payloads of the kind's latest finished tasks are run again, for real. It records
-    success, time, CPU time and quality, which is how far a worker's results agree with the most
-    common ones. So quality needs deterministic handlers, and three or more workers.
+    With no JSON, the payloads of the kind's latest finished tasks are run again, for real. It
+    records success, time, CPU time and quality, which is how far a worker's results agree with the
+    most common ones. So quality needs deterministic handlers, and three or more workers.
     """
     from shoal.tasks.fleet import trials
 
