@@ -122,10 +122,13 @@ cdef class Handle:
             if status == c.BOARD_BUSY and (owner := c.obstacle_owner(&attempt.obstacle)):
                 is_ours = attempt.obstacle.holder == attachment.board.self
                 _owners.before_blocking(blocked_key(&attempt.obstacle), owner if is_ours else 0)
-            if status in (c.BOARD_NO_MEMORY, c.BOARD_NO_TMPFS, c.BOARD_NO_KEYS) and (
-                status == c.BOARD_NO_KEYS or attempt.obstacle.needed < attachment.size
-            ) and make_way(self, status == c.BOARD_NO_KEYS):
+            if status == c.BOARD_NO_KEYS and make_way(self, "keys"):
                 return 0
+            if status == c.BOARD_NO_MEMORY or status == c.BOARD_NO_TMPFS:
+                lacking = "memory" if status == c.BOARD_NO_MEMORY else "tmpfs"
+                size = attempt.obstacle.needed
+                if size < attachment.size and make_way(self, lacking, size):
+                    return 0
             if status != c.BOARD_BUSY or now >= attempt.deadline_ns:
                 fail(attachment, status, &attempt.obstacle)
             with nogil:

@@ -158,7 +158,38 @@ def test_what_could_never_fit_costs_no_result(bus):
         bus.submit("k", bytes(60 * MIB))
     with pytest.raises(BoardFull):
         finish(bus, bytes(60 * MIB))
+    with pytest.raises(BoardFull):
+        bus.board.set("weights", bytes(60 * MIB))
     assert all(bus.result(task_id) for task_id in ids)
+
+
+@pytest.mark.parametrize("size", [MIB, 50_000])
+def test_unread_results_give_up_their_memory_to_any_write_but_for_the_newest(bus, size):
+    awaited = finish(bus, bytes(size))
+    bus.submit("later", after=[awaited])
+    ids = [finish(bus, bytes(size)) for _ in range(44 * MIB // size)]
+    code = f"import shoal; shoal.Blackboard({bus.board.name!r}).set('frame', bytes(15 << 20))"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    assert 0 < bus.dropped() < len(ids) // 2 and len(alerts(bus)) == 1
+    with pytest.raises(shoal.ResultDropped):
+        bus.result(ids[0])
+    fill(bus.board)
+    assert bus.dropped() >= len(ids) - 2 * MIB // size
+    assert bus.result(ids[-1]) == bus.result(awaited) == bytes(size)
+    assert bus.board.check() == []
+
+
+@pytest.mark.parametrize("awaiter", ["future", "dependent"])
+def test_awaiting_a_result_too_large_to_copy_drops_no_result(bus, awaiter):
+    other, large = finish(bus, bytes(3 * MIB)), finish(bus, bytes(30 * MIB))
+    if awaiter == "future":
+        assert len(bus.future(large).result(20)) == 30 * MIB
+    else:
+        bus.submit("next", after=[large])
+        lease = bus.claim("w", ["next"])
+        assert len(lease.task.inputs[large]) == 30 * MIB
+        lease.complete()
+    assert bus.dropped() == 0 and bus.result(other)
 
 
 def test_a_dependent_takes_back_a_result_that_had_been_read(bus):

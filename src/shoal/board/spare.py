@@ -5,15 +5,15 @@ once it has been read. A write that has no room, in whichever process, deletes t
 lists with their keys and tries again. An owner takes its keys back by overwriting the list with
 None. `shoal.spare` is written with each list, so that they need not be searched for every time.
 
-A write that finds no key free, and no spare one, has one more resort: see `make_way`.
+When no spare key is left, the last resort is to drop results that nobody has read: see `make_way`.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 from shoal.errors import BoardFull
@@ -26,6 +26,8 @@ CHANGED = "shoal.spare"
 MOST_AT_ONCE = 256
 READ_TOGETHER = 512
 
+Lacking = Literal["keys", "memory", "tmpfs"]
+
 
 @dataclass(slots=True)
 class _Listing:
@@ -33,8 +35,13 @@ class _Listing:
     lists: list[str] = field(default_factory=list)  # the oldest is last
 
 
+class _ThisThread(threading.local):
+    is_freeing = False  # It is deleting spare keys.
+    keeps_unread = False
+
+
 _listings: "WeakKeyDictionary[Board, _Listing]" = WeakKeyDictionary()
-_freeing: set[int] = set()  # the threads that are making way
+_this_thread = _ThisThread()
 
 
 def offer(tx: "Transaction", list_key: str, keys: Sequence[str], ttl: float | None) -> None:
@@ -43,26 +50,36 @@ def offer(tx: "Transaction", list_key: str, keys: Sequence[str], ttl: float | No
     tx.set(CHANGED, None)
 
 
-def make_way(board: "Board", for_a_key: bool) -> bool:
-    """Free some room for a write that found none. False if nothing gives way.
-
-    Unread results may take nearly all of a board's keys, so they too give way for a key. The task
-    bus, which stands on the board, is loaded only then.
-    """
+def make_way(board: "Board", lacking: Lacking, size: int = 0) -> bool:
+    """Free some room for a write of `size` bytes that found none. False if nothing gives way."""
     if free_spare(board):
         return True
-    if not for_a_key or (thread := threading.get_ident()) in _freeing:
+    if _this_thread.is_freeing or _this_thread.keeps_unread:
         return False
-    _freeing.add(thread)
+    if not board.keys("shoal.tasks.*.head"):
+        return False
+    # Unread results must give way even to a process that has never imported the task bus.
+    from shoal.tasks import shortage
+
+    with keeping_unread():
+        if lacking == "keys":
+            return shortage.give_up_keys(board)
+        return shortage.give_up_memory(board, size, can_grow=lacking == "memory")
+
+
+@contextmanager
+def keeping_unread() -> Iterator[None]:
+    """This thread's writes raise BoardFull rather than drop an unread result."""
+    before, _this_thread.keeps_unread = _this_thread.keeps_unread, True
     try:
-        return bool(import_module("shoal.tasks.key_shortage").give_up_keys(board))
+        yield
     finally:
-        _freeing.remove(thread)
+        _this_thread.keeps_unread = before
 
 
 def free_spare(board: "Board") -> bool:
     """Delete some spare keys. False if there are none."""
-    if (thread := threading.get_ident()) in _freeing:  # the deletion itself has found no room
+    if _this_thread.is_freeing:  # the deletion itself has found no room
         return False
     listing = _listings.setdefault(board, _Listing())
     if not listing.lists and (version := board.version(CHANGED)) != listing.version:
@@ -70,14 +87,14 @@ def free_spare(board: "Board") -> bool:
     if not (lists := listing.lists):
         return False
     batch = lists[-min(MOST_AT_ONCE, len(lists) // 8 + 1) :]
-    _freeing.add(thread)
+    _this_thread.is_freeing = True
     try:
         # A transaction that reads an absent key may need room for it.
         board.transact(partial(_delete, list(board.get_many(batch))))
     except BoardFull:
         return False
     finally:
-        _freeing.remove(thread)
+        _this_thread.is_freeing = False
     if lists[-len(batch) :] == batch:  # unless another thread has done the same
         del lists[-len(batch) :]
     return True

@@ -11,10 +11,11 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from shoal.board import Board, Transaction
-from shoal.board.spare import free_spare
+from shoal.board.spare import free_spare, keeping_unread
 from shoal.errors import BoardFull
 from shoal.tasks._alerts import alert_hourly
 from shoal.tasks._core import WriteMeter, delete_unchanged
@@ -31,7 +32,6 @@ RESULTS_SHARE = 1 / 8  # payloads leave this much, up to HEADROOM_BYTES, so that
 RESERVE_KEYS, RESERVE_KEY_BYTES = 12, 8 << 10
 TASK_BYTES = 512
 BATCH = 256
-FEWEST_FOR_OTHERS = 16  # so that the alert has keys too
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ class Reserve:
 
     def fill(self) -> None:
         if self._keys and self._keys[-1] not in self._board:
-            with suppress(BoardFull):
+            with suppress(BoardFull), keeping_unread():
                 for key in self._keys:
                     self._board.set_if_version(key, bytes(self._bytes), 0)
 
@@ -90,7 +90,7 @@ class Evictor:
         self.dropped = DroppedResults(board, keys, self._max_keys)
         self.meter = WriteMeter(max(1 / self._max_keys, TASK_BYTES / self.size))
         self._oldest: list[_Candidate] = []  # the oldest is last
-        self._oldest_bytes = 0
+        self.listed_bytes = 0  # of those
         self._lock = threading.RLock()
         # The slugs of small tasks that were done here, oldest first. Evicting them takes no scan.
         # Each has the version of its done key, if the compiled step stored it unheld, or else 0.
@@ -133,13 +133,20 @@ class Evictor:
         """Choose the results that `drop_listed` may drop."""
         with self._lock:
             self._scan()
-            self._oldest = self._oldest[-most:]
+            self._list(self._oldest[-most:])
 
-    def drop_listed(self) -> bool:
-        """Drop a few of them, for the sake of their keys. False if none is left."""
-        done_, count = self._keys.done_, max(self._max_keys * LOOK_EVERY, FEWEST_FOR_OTHERS)
+    def list_all_but_newest(self, kept_bytes: int) -> None:
+        """The same, by their size."""
         with self._lock:
-            while names := self._pop_oldest(int(count), 0):
+            self._scan()
+            sizes = accumulate(each.size for each in self._oldest)
+            self._list(self._oldest[sum(total <= kept_bytes for total in sizes) :])
+
+    def drop_listed(self, keys: int, memory: int) -> bool:
+        """Drop up to that many keys and bytes of them, or one batch. False if none is left."""
+        done_ = self._keys.done_
+        with self._lock:
+            while names := self._pop_oldest(keys, memory):
                 if found := self._board.get_many([done_ + name for name in names]):
                     self._evict([(key.removeprefix(done_), 0) for key in found])
                     return True
@@ -179,9 +186,9 @@ class Evictor:
             raise self._refusal(keys, memory, size, new=True)
 
     def _can_free(self, memory: int) -> bool:
-        if memory > self._oldest_bytes:
+        if memory > self.listed_bytes:
             self._scan()
-        return memory <= self._oldest_bytes
+        return memory <= self.listed_bytes
 
     def _drop(self, keys: int, memory: int) -> bool:
         """Drop the oldest unread results, up to that many keys and bytes or one batch."""
@@ -199,7 +206,7 @@ class Evictor:
         while self._oldest and len(names) < BATCH and (len(names) < keys or memory > 0):
             candidate = self._oldest.pop()
             names.append(candidate.name)
-            self._oldest_bytes -= candidate.size
+            self.listed_bytes -= candidate.size
             memory -= candidate.size
         return names
 
@@ -212,10 +219,11 @@ class Evictor:
             unread += self._delete(others, tx)
             return self.dropped.add(tx, latest, unread) if unread else 0
 
-        try:
-            total = self.reserve.spend(partial(self._board.transact, partial(evict, False)))
-        except BoardFull:
-            total = self.reserve.spend(partial(self._board.transact, partial(evict, True)))
+        with keeping_unread():
+            try:
+                total = self.reserve.spend(partial(self._board.transact, partial(evict, False)))
+            except BoardFull:
+                total = self.reserve.spend(partial(self._board.transact, partial(evict, True)))
         if total:
             with suppress(BoardFull):
                 alert_hourly(self._board, self._keys, "dropped", _dropped_alert(self._board, total))
@@ -230,8 +238,10 @@ class Evictor:
             blob = sizes.get(keys.blob_ + name, 0)
             size = blob or TASK_BYTES // 2 + len(record.result or b"") + len(record.payload or b"")
             found.append(_Candidate(record.spilled and not blob, record.ended or 0.0, name, size))
-        self._oldest = sorted(found, reverse=True)
-        self._oldest_bytes = sum(candidate.size for candidate in found)
+        self._list(sorted(found, reverse=True))
+
+    def _list(self, candidates: list[_Candidate]) -> None:
+        self._oldest, self.listed_bytes = candidates, sum(each.size for each in candidates)
 
     def _sizes(self, keys: list[str]) -> dict[str, int]:
         figures = self._board.stats(keys=keys)["keys"] if keys else {}

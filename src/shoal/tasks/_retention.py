@@ -7,7 +7,7 @@ room may delete it.
 
 Changing a blob's TTL copies the blob, which needs room. So the transaction that ends a task never
 does it: `retime` follows, one blob at a time. Where that fails or is cut short, the task
-stays without a TTL until the evictor wants its room.
+stays without a TTL until the evictor wants its room. No unread result is dropped for such a copy.
 """
 
 import time
@@ -18,7 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from shoal.board import Board, Transaction
-from shoal.board.spare import offer
+from shoal.board.spare import keeping_unread, offer
 from shoal.errors import BoardFull
 from shoal.tasks.keys import Keys, slug
 from shoal.tasks.record import TaskRecord
@@ -128,8 +128,14 @@ def unpin(tx: Transaction, keys: Keys, task_ids: Iterable[str]) -> None:
 
 def _hold(tx: Transaction, keys: Keys, names: list[str], now: float) -> None:
     for values in tx.get_many([keys.done_ + name for name in names]).values():
-        if not (record := TaskRecord(*values)).held:
-            retain_again(tx, keys, record, True, now)
+        if (record := TaskRecord(*values)).held:
+            continue
+        try:
+            with keeping_unread():
+                retain_again(tx, keys, record, True, now)
+        except BoardFull:  # Its blob keeps its TTL, but nothing evicts it before then.
+            record.blob = None
+            retain(tx, keys, record, True, now, keys.read_ + slug(record.id) in tx)
 
 
 class FinishedTasks:
@@ -223,7 +229,8 @@ class FinishedTasks:
         """Give their TTLs to those finished tasks that nothing holds any more."""
         for key in self._board.get_many([self._keys.done(each) for each in task_ids]):
             try:
-                self._board.transact(partial(self._retime, key, True))
+                with keeping_unread():
+                    self._board.transact(partial(self._retime, key, True))
             except BoardFull:
                 with suppress(BoardFull):
                     self._board.transact(partial(self._retime, key, False))

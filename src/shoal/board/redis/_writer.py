@@ -110,7 +110,7 @@ class Writer:
                 break
             if reply[0] == b"terms":
                 self.contracts()
-            elif not (reply[0] in (b"memory", b"full") and self._make_way(reply[0] == b"full")):
+            elif not self._make_way(reply[0]):
                 deadline = deadline or time.monotonic() + self._timeout
                 self._overcome(reply, deadline)
         _, time_us, commit, *versions = reply
@@ -156,8 +156,10 @@ class Writer:
             if self._link.call("declare", *request)[0] == b"ok" and exclusive:
                 self.session.keep()
 
-    def _make_way(self, for_a_key: bool) -> bool:
-        return (board := self._board()) is not None and make_way(board, for_a_key)
+    def _make_way(self, refusal: bytes) -> bool:
+        if refusal not in (b"memory", b"full") or (board := self._board()) is None:
+            return False
+        return make_way(board, "keys" if refusal == b"full" else "memory")
 
     def _row(
         self, key: str, write: Write | None, contracts: list[Contract], bulk: list[bytes]
