@@ -13,6 +13,7 @@ import shoal
 from shoal import Blackboard, BoardFull, TaskBus, TaskFailed, Worker
 from shoal.tasks.queries import describe_task
 from shoal.tasks.task import UnknownTask
+from tests.hive.servers import Redis, open_board
 from tests.support import eventually
 
 MIB = 1 << 20
@@ -163,20 +164,45 @@ def test_what_could_never_fit_costs_no_result(bus):
     assert all(bus.result(task_id) for task_id in ids)
 
 
-@pytest.mark.parametrize("size", [MIB, 50_000])
+@pytest.mark.parametrize("size", [MIB, 200_000])
 def test_unread_results_give_up_their_memory_to_any_write_but_for_the_newest(bus, size):
     awaited = finish(bus, bytes(size))
     bus.submit("later", after=[awaited])
-    ids = [finish(bus, bytes(size)) for _ in range(44 * MIB // size)]
+    ids = [finish(bus, bytes(size)) for _ in range(40 * MIB // size)]
     code = f"import shoal; shoal.Blackboard({bus.board.name!r}).set('frame', bytes(15 << 20))"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-    assert 0 < bus.dropped() < len(ids) // 2 and len(alerts(bus)) == 1
+    assert 0 < bus.dropped() < len(ids) * 2 // 3 and len(alerts(bus)) == 1
     with pytest.raises(shoal.ResultDropped):
         bus.result(ids[0])
     fill(bus.board)
     assert bus.dropped() >= len(ids) - 2 * MIB // size
     assert bus.result(ids[-1]) == bus.result(awaited) == bytes(size)
     assert bus.board.check() == []
+
+
+def test_they_do_so_on_a_redis_server_that_is_past_its_limit():
+    with Redis() as server, open_board(server.url) as board:
+        bus = TaskBus(board)
+        ids = [finish(bus, bytes(MIB)) for _ in range(16)]
+        used = server.client.info()["used_memory"]
+        server.client.config_set("maxmemory", MIB)
+        with pytest.raises(BoardFull):
+            board.set("mine", 1)
+        assert bus.dropped() == 0
+        server.client.config_set("maxmemory", used - 2 * MIB)
+        board.set("mine", 1)
+        assert 0 < bus.dropped() < 8 and bus.result(ids[-1]) == bytes(MIB)
+        with pytest.raises(shoal.ResultDropped):
+            bus.result(ids[0])
+
+
+def test_a_write_that_fits_between_no_two_keys_costs_only_some_results(bus):
+    for n in range(40):
+        finish(bus, bytes(MIB))
+        bus.board.set(f"mine.{n}", bytes(5000))
+    with pytest.raises(BoardFull, match="in smaller pieces"):
+        bus.board.set("frame", bytes(6 * MIB))
+    assert bus.dropped() < 15
 
 
 @pytest.mark.parametrize("awaiter", ["future", "dependent"])

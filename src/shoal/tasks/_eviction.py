@@ -139,8 +139,9 @@ class Evictor:
         """The same, by their size."""
         with self._lock:
             self._scan()
-            sizes = accumulate(each.size for each in self._oldest)
-            self._list(self._oldest[sum(total <= kept_bytes for total in sizes) :])
+            newest_first = sorted(self._oldest, key=lambda each: -each.ended)
+            sizes = accumulate(each.size for each in newest_first)
+            self._list(newest_first[sum(total <= kept_bytes for total in sizes) :])
 
     def drop_listed(self, keys: int, memory: int) -> bool:
         """Drop up to that many keys and bytes of them, or one batch. False if none is left."""
@@ -149,6 +150,9 @@ class Evictor:
             while names := self._pop_oldest(keys, memory):
                 if found := self._board.get_many([done_ + name for name in names]):
                     self._evict([(key.removeprefix(done_), 0) for key in found])
+                    # Records that outlived their blobs would keep the freed memory in pieces.
+                    if memory and (stubs := self._board.get_many(list(found))):
+                        self._evict([(key.removeprefix(done_), 0) for key in stubs])
                     return True
         return False
 

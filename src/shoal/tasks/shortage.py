@@ -17,6 +17,7 @@ from shoal.tasks.keys import LONGEST_NAME, Keys
 
 KEPT_KEYS_SHARE = 1 / 8
 FEWEST_KEYS = 16  # that are freed at once, so that the alert has some too
+PIECES_SHARE = 1 / 16
 RESCAN_SECONDS = 1.0
 
 _DONE_KEY = re.compile(rf"shoal\.tasks\.([\w-]{{1,{LONGEST_NAME}}})\.done\.", re.ASCII)
@@ -50,7 +51,10 @@ def give_up_memory(board: Board, size: int, can_grow: bool) -> bool:
     """
     memory = board.stats(keys=False)["memory"]
     free = memory["free"] - (0 if can_grow else memory["size"] - memory["reserved"])
-    missing = max(size - max(free, 0), 1)  # What is free may be in pieces.
+    if free > 2 * size + memory["size"] * PIECES_SHARE:
+        return False  # Other keys cut it into pieces, so dropping more is unlikely to help.
+    overdrawn = max(memory["used"] - memory["size"], 0)  # as a Redis server can be
+    missing = max(size - max(free, 0) + overdrawn, 1)
     step = max(missing, int(memory["size"] * LOOK_EVERY))
 
     def drop(evictors: list[Evictor]) -> bool:

@@ -59,7 +59,8 @@ class RedisBoard(_base.Board):
       the call raises a ShoalError that is also a ConnectionError, and it was made once or never.
     - After a lost connection, watches resume from the last 16,384 commits. Past that they look at
       every key again, and count an overrun.
-    - A full server raises BoardFull. Reads and deletions go on.
+    - A full server raises BoardFull. Reads go on, and so do deletions, with up to 8 KiB of writes
+      in the same transaction.
     - A restart or failover is known by the replication id in `INFO`, or else by its `run_id`. On a
       managed server that shows neither, it goes unnoticed.
     - One process offers each task to one `Worker`. If that process dies, new tasks wait up to 3.5 s

@@ -92,12 +92,27 @@ local function lock_in_the_way(key, session, thread, task)
   return other and blocked(own_too and 'deadlock' or 'busy', key, other, session)
 end
 
+-- A full server takes a commit that deletes a key and writes little, such as one that drops
+-- tasks' results and counts them.
+local function mostly_deletes(writes)
+  local deletes, bytes = false, 0
+  for _, write in ipairs(writes) do
+    if write[2] then
+      local value = type(write[2]) == 'number' and arguments[write[2] + 1] or write[2]
+      bytes = bytes + #write[1] + #value
+    elseif field('h' .. write[1]) then
+      deletes = true
+    end
+  end
+  return deletes and bytes <= 8192
+end
+
 -- A write is {key, value or false, ttl, ephemeral, history, other owners, what it keeps}, and the
 -- last two may be nil. A large value is the number of a further argument, since Lua hashes
 -- every byte of each string that it makes.
 local function refusal_of(session, thread, task, held, checks, writes)
   if held and not locks_of(held[1]).holds[held[2]] then return { 'lapsed', held[1] } end
-  local growth = 0
+  local growth, is_full = 0, out_of_memory and not mostly_deletes(writes)
   for i = 1, #writes do
     local write = writes[i]
     local key = write[1]
@@ -108,7 +123,7 @@ local function refusal_of(session, thread, task, held, checks, writes)
         if is_alive(owner) then return { 'owned', key, owner } end
       end
     end
-    if write[2] and out_of_memory then return { 'memory', key } end
+    if write[2] and is_full then return { 'memory', key } end
     growth = growth + (write[2] and 1 or 0) - (field('h' .. key) and 1 or 0)
   end
   for key, version in next, checks do
@@ -449,6 +464,6 @@ local function serve(keys, given)
 end
 
 -- A replica refuses both, so none serves stale reads. A full server refuses the first, and the
--- client then sends the same write to the second, marked "full", which lets it only delete.
+-- client then sends the same write to the second, marked "full", which lets it delete.
 redis.register_function('LIBRARY_write', serve)
 redis.register_function({ function_name = 'LIBRARY', callback = serve, flags = { 'allow-oom' } })
