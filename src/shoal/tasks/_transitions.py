@@ -26,16 +26,17 @@ from shoal.errors import BoardFull
 from shoal.tasks import _identity
 from shoal.tasks._core import INLINE_BYTES, FastComplete, SuccessTotals, digest
 from shoal.tasks._cycles import CycleFinder
+from shoal.tasks._endings import end_attempt, end_if_dependency_failed, end_with_result, own_shard
 from shoal.tasks._eviction import ResultsHeld
 from shoal.tasks._failure import Failure
 from shoal.tasks._fleet_interface import Deferred
-from shoal.tasks._gather import ResultOfTask, Tree, assemble, places, tree_of
-from shoal.tasks._retention import is_held, pin, retain, unpin
-from shoal.tasks.keys import SHARDS, slug
-from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord, attempt_of
+from shoal.tasks._gather import ResultOfTask, Tree, assemble, tree_of
+from shoal.tasks._retention import is_held, pin
+from shoal.tasks.keys import slug
+from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord
 from shoal.tasks.store import Fence, Store, Update, check_fence
 from shoal.tasks.task import LeaseLost, Task, UnknownTask
-from shoal.tasks.worker_info import WorkerInfo, name_of
+from shoal.tasks.worker_info import WorkerInfo
 
 FIRST_BACKOFF_SECONDS = 0.5
 LONGEST_BACKOFF_SECONDS = 60.0
@@ -115,7 +116,7 @@ class Transitions:
             keys.pins_ + name,
             keys.awaited_ + name,
         )
-        shard_key = keys.ended[_identity.pid % SHARDS]
+        shard_key = own_shard(keys)
 
         def finish(tx: Transaction) -> Sequence[TaskRecord]:
             # The open key need not be read: whatever changes it also deletes the lease.
@@ -123,11 +124,8 @@ class Transitions:
             if lease_key not in found or found[lease_key][0] != record.revision:
                 return self._check_repeat(tx, record)
             tx.delete(lease_key)
-            if record.payload is None:
-                tx.delete(keys.blob_ + name)
             held = pins_key in found or (awaited_key in found and is_held(tx, keys, name))
-            self._close(tx, record, name, held, shard_key, found.get(shard_key, 0))
-            tx.set(keys.attempts, attempt_of(record, "done", record.started, record.ended, None))
+            end_with_result(tx, keys, record, held, found.get(shard_key, 0))
             return (record,)
 
         finish.may_guess = True  # type: ignore[attr-defined]  # spares a round trip on Redis
@@ -147,7 +145,7 @@ class Transitions:
                 if tx.get_many((keys.open_ + slug(future.id), keys.done(future.id))):
                     children[future.id] = None
                     return ["task", future.id]
-                return ["value", future.result(0)]  # it has been read, and has since given way
+                return ["value", future.result(0)]  # It was read, and has since been evicted.
 
             tree, before = tree_of(result, leaf), waiting.after or ()
             waiting.state, waiting.cpu = "ready", record.cpu
@@ -168,7 +166,7 @@ class Transitions:
 
         def release(tx: Transaction) -> Sequence[TaskRecord]:
             record = self._leased(tx, task_id, token)
-            self._end_attempt(tx, record, outcome, error, pause)
+            end_attempt(tx, self._keys, record, outcome, error, pause)
             return (record,)
 
         try:
@@ -193,7 +191,7 @@ class Transitions:
                 record.blob = tx.get(keys.blob_ + name)
             record.durable = has_journal
             if ready:
-                record.ready_at = record.submitted  # which no step of the clock can put ahead
+                record.ready_at = record.submitted  # It stays ready even if the clock is set back.
             tx.set(keys.open_ + name, record.pack())
             tx.set(keys.bell, None)
             return (record,)
@@ -229,7 +227,7 @@ class Transitions:
                 check_fence(tx, fence)
             if values := tx.get(self._keys.open_ + name):
                 record = TaskRecord(*values)
-                self._end_attempt(tx, record, "cancelled", Failure(reason), None, "cancelled")
+                end_attempt(tx, self._keys, record, "cancelled", Failure(reason), None, "cancelled")
                 return (record,)
             if self._keys.done_ + name not in tx:
                 raise self._store.unknown(task_id)
@@ -258,23 +256,17 @@ class Transitions:
             running = record.state == "running"
             if record.deadline is not None and now >= record.deadline:
                 outcome = "timeout" if running else "dropped"
-                self._end_attempt(tx, record, outcome, Failure(DEADLINE_PASSED), None)
+                end_attempt(tx, keys, record, outcome, Failure(DEADLINE_PASSED), None)
             elif running and record.timeout and now >= (record.started or 0) + record.timeout:
                 outcome, pause = "timeout", backoff(task_id, record.attempt)
-                self._end_attempt(
-                    tx, record, outcome, Failure(f"timed out after {record.timeout:g} s"), pause
-                )
+                why = f"timed out after {record.timeout:g} s"
+                end_attempt(tx, keys, record, outcome, Failure(why), pause)
             elif running:
                 outcome = "lapsed"
-                why = cause or "died, or did not renew its lease"
-                self._end_attempt(
-                    tx, record, outcome, Failure(f"worker {record.worker} {why}"), 0.0
-                )
-            elif parent := self._failed_parent(tx, record):
+                why = f"worker {record.worker} {cause or 'died, or did not renew its lease'}"
+                end_attempt(tx, keys, record, outcome, Failure(why), 0.0)
+            elif end_if_dependency_failed(tx, keys, record):
                 outcome = "dropped"
-                self._end_attempt(
-                    tx, record, outcome, _inherited_failure(record, parent), None, parent.state
-                )
             else:
                 gathering = record if record.gather else None
                 return ()
@@ -381,21 +373,13 @@ class Transitions:
             values = tx.get(keys.open_ + name)
             if not values or (stored := TaskRecord(*values)).gather != gather:
                 return ()
-            if parent := self._failed_parent(tx, stored):
-                self._end_attempt(
-                    tx, stored, "dropped", _inherited_failure(stored, parent), None, parent.state
-                )
-            elif why:
-                self._end_attempt(tx, stored, "dropped", why, None)
-            else:
-                tx.delete(keys.blob_ + name)
-                shard = keys.ended[_identity.pid % SHARDS]
-                self._close(tx, record, name, is_held(tx, keys, name), shard, tx.get(shard, 0))
-                tx.set(
-                    keys.attempts, attempt_of(record, "done", record.started, record.ended, None)
-                )
-                return (record,)
-            return (stored,)
+            if end_if_dependency_failed(tx, keys, stored):
+                return (stored,)
+            if why:
+                end_attempt(tx, keys, stored, "dropped", why, None)
+                return (stored,)
+            end_with_result(tx, keys, record, is_held(tx, keys, name), tx.get(own_shard(keys), 0))
+            return (record,)
 
         try:
             result = encode(assemble(decode(gather[1], opaque=True), result_of))
@@ -408,7 +392,7 @@ class Transitions:
                 self._follow_up(failed, "failed")
 
     def _follow_up(self, record: TaskRecord, outcome: str | None) -> None:
-        """What may be left undone, if the process dies or the board is full."""
+        """Tidy up after a step. No task is lost if a kill or a full board cuts this short."""
         if record.ended is not None:
             self._retime_after(record)
         try:
@@ -425,11 +409,6 @@ class Transitions:
         if ended.payload is None and ended.state != "done":
             self._store.results.retime([ended.id])
 
-    def _failed_parent(self, tx: Transaction, record: TaskRecord) -> TaskRecord | None:
-        found = tx.get_many([self._keys.done(parent) for parent in record.after or ()])
-        parents = (TaskRecord(*values) for values in found.values())
-        return next((parent for parent in parents if parent.state != "done"), None)
-
     def _check_repeat(self, tx: Transaction, record: TaskRecord) -> Sequence[TaskRecord]:
         """With no lease: pass if this attempt has already given this result, or else raise."""
         if values := tx.get(self._keys.done(record.id)):
@@ -439,90 +418,12 @@ class Transitions:
                 return ()
         raise lease_lost(record.id)
 
-    def _end_attempt(
-        self,
-        tx: Transaction,
-        record: TaskRecord,
-        outcome: str,
-        error: Failure | None,
-        pause: float | None,
-        ending: str = "failed",
-    ) -> None:
-        """Make the task ready after `pause`. With no pause or attempt left, end it as `ending`."""
-        keys, name, now = self._keys, slug(record.id), time.time()
-        started = record.started if record.state == "running" else None
-        tx.delete(keys.lease_ + name)
-        if error is not None:
-            record.error, record.exception, record.traceback = error.storable()
-        free = outcome in ("refused", "postponed")
-        again = pause is not None and (free or record.attempt < record.attempts)
-        if outcome == "refused" and record.only:  # there is nobody to pass it to
-            again, record.error = False, f"worker {record.worker} refused it"
-        record.state = "ready" if again else ending
-        why = None if free else record.error
-        attempt = attempt_of(record, outcome, started, now, why)
-        tx.set(keys.attempts, attempt)
-        if record.state == "failed":
-            tx.set(keys.failures, attempt)
-        if not again:
-            record.ended = now
-            shard = keys.ended[_identity.pid % SHARDS]
-            # A payload's blob has no TTL, so for now its record must have none either.
-            held = record.spilled or is_held(tx, keys, name)
-            self._close(tx, record, name, held, shard, tx.get(shard, 0))
-            return
-        if free:
-            record.attempt -= 1
-        if outcome == "refused":
-            record.refused = (record.refused or {}) | {name_of(record.worker or ""): now}
-        if pause or outcome == "postponed":  # otherwise it keeps its place in the queue
-            record.ready_at = now + (pause or 0.0)
-        tx.set(keys.open_ + name, record.pack())
-        tx.set(keys.bell, None)
-
-    def _close(
-        self, tx: Transaction, record: TaskRecord, name: str, held: bool, shard: str, ended: int
-    ) -> None:
-        """Move the task from its open key to its done key, and unpin its dependencies."""
-        keys = self._keys
-        tx.delete(keys.open_ + name)
-        tx.set(shard, ended + 1)
-        if record.result and not (held or record.disposable):  # a short cut for most tasks
-            record.held = False
-            tx.set(keys.done_ + name, record.pack(), record.keep)
-        else:
-            retain(tx, keys, record, held, record.ended or 0.0)
-            if held and keys.pins_ + name in tx:
-                tx.set(keys.bell, None)
-        if record.after:
-            unpin(tx, keys, record.after)
-
 
 def _has_version(tx: Transaction, key: str, version: int) -> bool:
     if hasattr(tx, "has_version"):  # on Redis, where that need not read the key
         return bool(tx.has_version(key, version))
     entry = tx.read(key)
     return entry is not None and entry.version == version
-
-
-def _inherited_failure(record: TaskRecord, parent: TaskRecord) -> Failure:
-    if record.gather and parent.id in record.children:
-        tree = decode(record.gather[1], opaque=True)
-        place = next(place for child, place in places(tree) if child == parent.id)
-        ended = "was cancelled" if parent.state == "cancelled" else f"failed: {parent.error}"
-        reason = f"its child{place} ({parent.kind}, task {parent.id}) {ended}"
-    else:
-        reason = _inherited_reason(parent)
-    return Failure(reason, parent.exception, parent.traceback)
-
-
-def _inherited_reason(parent: TaskRecord) -> str:
-    """The reason that passes down a chain names the task where the trouble began."""
-    if parent.attempt == 0 and parent.error not in (CANCELLED, DEADLINE_PASSED):
-        return parent.error or ""
-    if parent.state == "cancelled":
-        return f"its dependency {parent.id} was cancelled"
-    return f"its dependency {parent.id} failed: {parent.error}"
 
 
 def lease_lost(task_id: str) -> LeaseLost:
