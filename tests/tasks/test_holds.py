@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import signal
+import threading
+import time
 
 import pytest
 
-from shoal import TaskBus
+from shoal import BoardClosed, TaskBus, TaskFuture
 from tests.support import eventually
 
 pytestmark = pytest.mark.usefixtures("either_path")
@@ -80,6 +82,30 @@ def test_a_future_that_fails_to_submit_leaves_the_holds_of_others(bus, paused_ho
         echo.options(id="t").submit(object())
     bus.claim("w", ["k"]).complete(7)
     assert is_held(bus, "t")
+
+
+def test_a_future_ends_if_its_board_is_closed_as_it_is_submitted(bus):
+    def close():
+        bus.board.close()
+        eventually(lambda: bus._futures._awaiter is None)
+
+    future = bus._futures.follow(TaskFuture(bus, "t"), close)
+    assert isinstance(future.exception(0), BoardClosed)
+
+
+def test_a_child_that_is_forked_during_a_review_of_futures_can_use_the_bus(bus, forked):
+    def slow_sync():
+        if not reviewing.is_set():
+            reviewing.set()
+            time.sleep(0.1)
+        return sync()
+
+    reviewing, sync = threading.Event(), bus._claimer.view.sync
+    bus._claimer.view.sync = slow_sync
+    future = bus.future(bus.submit("k"))
+    assert reviewing.wait(20)
+    forked(lambda: bus.claim("w", ["k"]).complete(7))
+    assert future.result(5) == 7
 
 
 def test_a_handle_whose_futures_have_ended_leaves_no_key(bus, monkeypatch):

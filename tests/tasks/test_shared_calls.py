@@ -6,7 +6,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
-from shoal import BusFull, DeadlinePassed, InvalidTask, Permanent, TaskBus, TaskFailed, current_task
+from shoal import (
+    BusFull,
+    DeadlinePassed,
+    InvalidTask,
+    Permanent,
+    Retry,
+    TaskBus,
+    TaskFailed,
+    current_task,
+)
 from tests.support import eventually
 
 
@@ -135,6 +144,77 @@ def test_a_retried_fan_out_repeats_no_child_and_is_not_refused_halfway(bus, work
     for run in 1, 2:
         assert parent.options(id="job").submit(numbers).result(20) == numbers
         assert sorted(ran) == sorted(numbers * run) and bus.forget("job")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_function_that_polls_through_children_gets_a_fresh_answer(bus, working, is_async):
+    readings = iter(range(100))
+    read = bus.task(kind="read")(lambda: next(readings))
+    judge = bus.task(kind="judge")(lambda: max(current_task().inputs.values()) >= 2)
+
+    def poll():
+        if not judge.options(after=[read.submit()]).submit().result(20):
+            raise Retry(0)
+
+    async def poll_async():
+        if not await judge.options(after=[read.submit()]).submit():
+            raise Retry(0)
+
+    parent = bus.task(poll_async if is_async else poll)
+    working([parent, read, judge], concurrency=2)
+    parent.submit().result(20)
+    assert next(readings) == 3
+
+
+def test_a_retry_keeps_the_children_whose_results_were_not_asked_for(bus, working):
+    ran = []
+    child = bus.task(kind="child")(lambda n: ran.append(n) or n)
+
+    @bus.task
+    def one_at_a_time():
+        futures = []
+        for n in range(3):
+            futures.append(child.submit(n))
+            if not futures[-1].done():
+                raise Retry(0.01)
+        return [future.result() for future in futures]
+
+    working([one_at_a_time, child], concurrency=1)
+    assert one_at_a_time.submit().result(20) == ran == [0, 1, 2]
+
+
+@pytest.mark.usefixtures("no_backoff")
+def test_the_futures_of_a_failed_attempt_keep_no_child_from_being_cancelled(bus, working):
+    @bus.task
+    def parent():
+        child = function_of(bus).submit(1)
+        if current_task().attempt == 1:
+            raise OSError("halfway")
+        return child
+
+    working([parent])
+    job = parent.submit()
+    child = job.children(20)
+    assert job.cancel() and child.exception(5).state == "cancelled"
+
+
+def test_a_shared_id_whose_result_was_dropped_runs_afresh(bus, fronts):
+    bus.submit("echo", id="a")
+    answer(bus, bytes(5000))
+    assert bus._store.evictor.evict_some()
+    again = fronts[0].submit(1)
+    assert not again.done() and answer(bus) and again.result(20) == "done"
+
+
+def test_a_call_that_shares_the_task_that_reached_the_bound_is_not_refused(bus, monkeypatch):
+    def lock_after_another_call(key):
+        bus.submit("echo", id="a")
+        return write_lock(key)
+
+    write_lock = bus.board.write_lock
+    monkeypatch.setattr(bus.board, "write_lock", lock_after_another_call)
+    future = function_of(bus, id="a", max_tasks=1).submit(1)
+    assert answer(bus) and future.result(20) == "done"
 
 
 def test_a_failed_fan_out_names_the_child_and_cancels_what_nobody_wants(bus, working):

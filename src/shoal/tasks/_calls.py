@@ -3,17 +3,20 @@
 Calls that name the same id share one task. Each holds it before it submits, and a task is given up
 only in a transaction that finds no hold. So a call that comes as the last one leaves either keeps
 the task alive, or finds it cancelled and runs it afresh.
+
+A call that a running function makes is its child, and has the same id each time that it runs.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-from shoal.board import Transaction, encode
+from shoal.board import Board, Transaction, encode
 from shoal.errors import BusFull
 from shoal.tasks import _identity
 from shoal.tasks._core import digest
@@ -22,20 +25,65 @@ from shoal.tasks._future import SharedCall, TaskFuture
 from shoal.tasks._submission import TaskSubmitter
 from shoal.tasks.keys import slug
 from shoal.tasks.record import TaskRecord, is_expired
-from shoal.tasks.task import Task, running_task
+from shoal.tasks.store import TRANSIENT_ERRORS
+from shoal.tasks.task import Retry, Task, running_task
 
 if TYPE_CHECKING:
     from shoal.tasks.bus import TaskBus
 
 UNBOUNDED = 1 << 62
 
-# The id of the running function's task, and how often this attempt has made each call.
-_calls_made: ContextVar[tuple[str, Counter[bytes]]] = ContextVar("calls_made")
+
+class _ChildFuture(TaskFuture[Any]):
+    """Of a child that did not name its own id."""
+
+    read_ids: set[str]
+
+    def result(self, timeout: float | None = None) -> Any:
+        result = super().result(timeout)
+        self.read_ids.add(self.id)
+        return result
 
 
-def begin_attempt(task: Task) -> None:
-    """The calls that are submitted from this context, while `task` runs, are its children."""
-    _calls_made.set((task.id, Counter()))
+@dataclass(slots=True)
+class _Children:
+    """The calls that one run of a function has made."""
+
+    parent_id: str
+    futures: WeakSet[TaskFuture[Any]] = field(default_factory=WeakSet)
+    times_made: Counter[bytes] = field(default_factory=Counter)  # by the hash of each call
+    # Of those that did not name their own ids: the bus and the dependencies of each, by its id.
+    unnamed: dict[str, tuple["TaskBus", Sequence[str]]] = field(default_factory=dict)
+    read_ids: set[str] = field(default_factory=set)
+
+    def forget_read(self) -> None:
+        """Have those whose results were read run afresh, and the children that they came after."""
+        stale = list(self.read_ids)
+        while stale:
+            if (child_id := stale.pop()) in self.unnamed:
+                bus, after = self.unnamed.pop(child_id)
+                stale += after
+                bus.forget(child_id)
+
+
+_children: ContextVar[_Children] = ContextVar("children")
+
+
+@contextmanager
+def tracking_children(task: Task) -> Iterator[None]:
+    """Around a task's function. If it raises, its children run on, but its futures hold none."""
+    children = _Children(task.id)
+    _children.set(children)  # It stays set, for a plain function that returns a coroutine.
+    try:
+        yield
+    except Exception as error:
+        with suppress(*TRANSIENT_ERRORS):
+            for future in list(children.futures):
+                if not future.done():
+                    future._let_go(cancels_task=False)
+            if isinstance(error, Retry):  # The answers that it has seen will not do.
+                children.forget_read()
+        raise
 
 
 class CallSubmitter:
@@ -48,26 +96,36 @@ class CallSubmitter:
         self, record: TaskRecord, max_tasks: int | None, convert: Callable[[Any], Any]
     ) -> TaskFuture[Any]:
         """`max_tasks` bounds the unfinished tasks of the record's kind."""
-        bus, is_named = self._bus, bool(record.id)
-        child_id = self._child_id(record)
+        bus, children = self._bus, _children.get(None)
+        child_id = self._child_id(children, record) if children else None
         submitter = self._of_children if child_id else bus._submitter
-        record.id = record.id or child_id or next(_identity.task_ids)
-        future = TaskFuture(bus, record.id, convert, is_caller=True)
-        if is_named or child_id:
-            share = partial(self._share, submitter, record, max_tasks, reruns_failed=not is_named)
-            future._shared = SharedCall(share, record.deadline)
-            return bus._futures.follow(future, share)
-        return bus._futures.follow(future, partial(self._open, submitter, record, max_tasks))
+        future: TaskFuture[Any]
+        if record.id:
+            future = TaskFuture(bus, record.id, convert, is_caller=True)
+            share = partial(self._share, submitter, record, max_tasks, reruns_failed=False)
+        elif children and child_id:
+            record.id, children.unnamed[child_id] = child_id, (bus, record.after or ())
+            future = _ChildFuture(bus, child_id, convert, is_caller=True)
+            future.read_ids = children.read_ids
+            share = partial(self._share, submitter, record, max_tasks, reruns_failed=True)
+        else:
+            record.id = next(_identity.task_ids)
+            future = TaskFuture(bus, record.id, convert, is_caller=True)
+            return bus._futures.follow(future, partial(self._open, submitter, record, max_tasks))
+        future._shared = SharedCall(share, record.deadline)
+        if children and child_id:
+            children.futures.add(future)
+        return bus._futures.follow(future, share)
 
     @cached_property
     def _of_children(self) -> TaskSubmitter:
         """A job that the bus has accepted is not refused halfway through its fan-out."""
         return TaskSubmitter(self._store, UNBOUNDED)
 
-    def _child_id(self, record: TaskRecord) -> str | None:
+    def _child_id(self, children: _Children, record: TaskRecord) -> str | None:
         """The same on each attempt of the parent. None unless a task of this bus is calling."""
-        made, parent = _calls_made.get(None), running_task.get(None)
-        if not (made and parent and made[0] == parent.id):
+        parent = running_task.get(None)
+        if not (parent and parent.id == children.parent_id):
             return None
         if not (values := self._bus.board.get(self._keys.open_ + slug(parent.id))):
             return None
@@ -75,28 +133,28 @@ class CallSubmitter:
         call = digest(
             encode([*run, record.kind, record.after]) + (record.payload or record.blob or b"")
         )
-        made[1][call] += 1
-        return f"{call.hex()}-{made[1][call]}"
+        children.times_made[call] += 1
+        return f"{call.hex()}-{children.times_made[call]}"
 
     def _open(self, submitter: TaskSubmitter, record: TaskRecord, max_tasks: int | None) -> None:
-        with self._room_for(record.kind, max_tasks):
+        with self._room_for(record, max_tasks):
             submitter.submit_one(record)
 
     def _share(
         self, submitter: TaskSubmitter, call: TaskRecord, max_tasks: int | None, reruns_failed: bool
     ) -> None:
-        """Open the task, or join the one that has its id, or replace that if it was given up."""
+        """Open the task, or join the one that has its id, or replace that if it is of no use."""
         keys, name, record = self._keys, slug(call.id), replace(call)
 
-        def is_spent(values: list[Any]) -> bool:
+        def must_rerun(values: list[Any], reader: Board | Transaction) -> bool:
             old = TaskRecord(*values)
-            return old.state != "done" and (
-                reruns_failed or old.state == "cancelled" or is_expired(old)
-            )
+            if old.state == "done":
+                return old.spilled and keys.blob_ + name not in reader  # Its result was dropped.
+            return reruns_failed or old.state == "cancelled" or is_expired(old)
 
         def open_afresh(tx: Transaction) -> Sequence[TaskRecord]:
             old = tx.get(keys.done_ + name)
-            if keys.open_ + name in tx or (old and not is_spent(old)):
+            if keys.open_ + name in tx or (old and not must_rerun(old, tx)):
                 return ()
             for prefix in keys.done_, keys.read_, keys.blob_:
                 tx.delete(prefix + name)
@@ -111,8 +169,8 @@ class CallSubmitter:
         elif keys.open_ + name in found:
             if TaskRecord(*found[keys.open_ + name]).priority < record.priority:
                 self._store.commit(partial(self._raise_priority, name, record.priority))
-        elif is_spent(found[keys.done_ + name]):
-            with self._room_for(record.kind, max_tasks):
+        elif must_rerun(found[keys.done_ + name], self._bus.board):
+            with self._room_for(record, max_tasks):
                 self._store.evictor.make_room(1, len(record.blob or b""), new=True)
                 self._store.commit(open_afresh)
 
@@ -130,18 +188,20 @@ class CallSubmitter:
         return (task,)
 
     @contextmanager
-    def _room_for(self, kind: str, max_tasks: int | None) -> Iterator[None]:
+    def _room_for(self, record: TaskRecord, max_tasks: int | None) -> Iterator[None]:
         """Raises BusFull at the bound. Bounded calls of a kind take turns, so it is exact."""
         if max_tasks is None:
             yield
             return
-        bus = self._bus
+        bus, kind = self._bus, record.kind
         with bus.board.write_lock(self._keys.bound_ + slug(kind)):
             with bus._claimer.lock:
                 bus._claimer.view.sync()
                 names = kind, bus._scheduler.rules.aliases.get(kind)
-                count = sum(task.kind in names for task in bus._claimer.view.records.values())
-            if count >= max_tasks:
+                unfinished = bus._claimer.view.records
+                count = sum(task.kind in names for task in unfinished.values())
+                adds_one = self._keys.open_ + slug(record.id) not in unfinished
+            if adds_one and count >= max_tasks:
                 raise BusFull(
                     f"{kind} has {count:,} unfinished tasks, and its max_tasks is {max_tasks:,}"
                 )

@@ -13,6 +13,7 @@ from weakref import WeakSet
 from shoal.board import Watch, decode
 from shoal.errors import BoardClosed
 from shoal.tasks import _identity
+from shoal.tasks._core import YieldingLock
 from shoal.tasks._gather import ResultOfTask, assemble
 from shoal.tasks.keys import slug
 from shoal.tasks.record import DEADLINE_PASSED, TaskRecord, is_expired, result_of
@@ -173,7 +174,7 @@ class TaskFuture(Future[T], ResultOfTask):
         return TaskRecord(*values) if values else None
 
     def _set_outcome(self, record: TaskRecord) -> None:
-        self._shared = None  # which has its arguments
+        self._shared = None  # This frees the call's arguments.
         try:
             result = result_of(record)
             result = self._convert(result) if self._convert else result
@@ -200,7 +201,7 @@ class FutureCollector:
         self._pending: dict[str, list[TaskFuture[Any]]] = {}  # by the task's done key
         self._lock = threading.Lock()
         self._awaiter: str | None = None  # a new one each time that the thread starts
-        self._on_their_way = 0  # futures that may hold their tasks, and are not yet pending
+        self._submitting = 0  # futures that may hold their tasks, and are not yet pending
 
     def follow(
         self, future: TaskFuture[T], submit: Callable[[], object] | None = None
@@ -212,7 +213,7 @@ class FutureCollector:
         bus, key = self._bus, self._bus._keys.done(future.id)
         with self._lock:
             awaiter = self._awaiter = self._awaiter or self._start_following()
-            self._on_their_way += 1
+            self._submitting += 1
         try:
             if submit:
                 future._awaiter = awaiter
@@ -227,10 +228,14 @@ class FutureCollector:
                 self._pending.setdefault(key, []).append(future)
         finally:
             with self._lock:
-                self._on_their_way -= 1
-        with suppress(*TRANSIENT_ERRORS):  # the next review tries again
+                self._submitting -= 1
+        try:
             if key in bus.board:
                 self._collect(key)
+        except BoardClosed as error:  # The thread may have ended already.
+            self._fail_all(error)
+        except TRANSIENT_ERRORS:  # The next review tries again.
+            pass
         return future
 
     def look_on(self, task_id: str) -> TaskFuture[Any]:
@@ -274,7 +279,7 @@ class FutureCollector:
                     self._errors.cannot("collect the results of futures", error)
                     time.sleep(RETRY_SECONDS)
                 with self._lock:
-                    if self._pending or self._on_their_way:
+                    if self._pending or self._submitting:
                         busy_at = time.monotonic()
                     elif time.monotonic() >= busy_at + IDLE_SECONDS:
                         self._awaiter = None
@@ -296,7 +301,7 @@ class FutureCollector:
                 self._collect(key)
             elif waiting:
                 task_id = waiting[0].id
-                self._results.stop_awaiting(task_id, [future._awaiter for future in waiting])
+                self._results.stop_awaiting(task_id, self.take_holds(waiting))
                 error = bus._store.unknown(task_id)
                 for future in self._take(key, waiting):  # last, since the steps above may raise
                     future.set_exception(error)
@@ -352,12 +357,29 @@ class FutureCollector:
 
 
 _collectors: WeakSet[FutureCollector] = WeakSet()
+_locked_for_fork: dict[int, list[YieldingLock]] = {}  # by the thread that is forking
 
 
-def _after_fork() -> None:
+def _before_fork() -> None:
+    """Wait for reviews to end, or the child's view of the tasks would stay locked for ever."""
+    locked = _locked_for_fork[threading.get_ident()] = []
+    for collector in sorted(_collectors, key=id):
+        if collector._awaiter and (lock := collector._bus._claimer.lock).acquire():
+            locked.append(lock)
+
+
+def _unlock_after_fork() -> None:
+    for lock in _locked_for_fork.pop(threading.get_ident(), ()):
+        lock.release()
+
+
+def _after_fork_in_child() -> None:
     """The child has neither its parent's threads nor its futures."""
+    _unlock_after_fork()
     for collector in _collectors:
         collector._reset()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_unlock_after_fork, after_in_child=_after_fork_in_child
+)

@@ -205,11 +205,12 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
 
         Calls with the same `id` share one task, which has the first one's arguments and the highest
         priority. Each keeps its own deadline. A result or a failure is remembered for `keep`, but a
-        task that was cancelled or passed its deadline is run afresh.
+        task that was cancelled, passed its deadline or had its result dropped is run afresh.
 
         The calls that a function submits while it runs are its children, which the bus's own
-        `max_tasks` never refuses. If it runs again, after a failure or a `Retry`, a call with the
-        same arguments is the same child, and runs again only if it failed or was cancelled.
+        `max_tasks` never refuses. If it runs again, a call with the same arguments is the same
+        child, and runs again only if it failed or was cancelled. But `Retry` forgets the children
+        whose results the function has read, and those that they came after, so it can poll.
         """
         if wait and batch is None:
             raise TypeError("wait= is how long to collect a batch, so it needs batch=")

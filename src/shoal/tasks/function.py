@@ -25,7 +25,7 @@ from typing import (
 )
 
 from shoal.tasks._annotations import annotations_of, converter, without_futures
-from shoal.tasks._calls import begin_attempt
+from shoal.tasks._calls import tracking_children
 from shoal.tasks._future import TaskFuture
 from shoal.tasks._validation import duration, number
 from shoal.tasks.options import new_record
@@ -149,8 +149,14 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
         call.apply_defaults()
         for missing in (name for name in parameters if name not in call.arguments):
             raise Permanent(f"{self.kind}{self._signature} lacks its argument {missing!r}")
-        begin_attempt(task)
-        return self.function(*call.args, **call.kwargs)
+        if self.is_async:
+            return self._call_async(task, call)
+        with tracking_children(task):
+            return self.function(*call.args, **call.kwargs)
+
+    async def _call_async(self, task: Task, call: inspect.BoundArguments) -> Any:
+        with tracking_children(task):
+            return await self.function(*call.args, **call.kwargs)
 
     @cached_property
     def _converters(self) -> dict[str, Callable[[Any], Any]]:
