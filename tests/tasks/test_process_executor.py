@@ -141,6 +141,19 @@ def test_a_result_is_mapped_and_outlives_the_executor_without_keeping_the_rest(m
     assert (mapped.sum(), copied.sum()) == (7 * (mapped.size - 1), 8 * (mapped.size - 1))
 
 
+def test_results_kept_from_many_executors_keep_few_files_open(monkeypatch):
+    monkeypatch.setattr("shoal.executor._pool.MOST_BOARDS_KEPT", 2)
+    results, files = [], []
+    for n in range(5):
+        with Executor(1, multiprocessing.get_context("fork")) as pool:
+            results.append(pool.submit(np.full, 1 << 15, n).result(20))
+        del pool
+        gc.collect()
+        files.append(len(os.listdir("/proc/self/fd")))
+    assert files[-1] <= files[1]
+    assert [set(each) for each in results] == [{n} for n in range(5)]
+
+
 def test_the_board_holds_few_of_many_large_calls_and_any_size_of_one(pool, monkeypatch):
     monkeypatch.setattr("shoal.executor._messages.PART_BYTES", 3 << 20)
     assert set(pool.map(len, [np.zeros(8 << 20, "uint8")] * 60)) == {8 << 20}

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any
 
@@ -13,6 +14,9 @@ from shoal.board._shared import Blackboard
 
 NAME = "unnamed"
 CLOSE_ON_EXEC = 1
+
+# Of the closed boards that views keep alive, each with its descriptors and its mappings.
+kept_by_views: weakref.WeakSet[Attachment] = weakref.WeakSet()
 
 
 @adopt_methods
@@ -48,8 +52,9 @@ class UnnamedBoard(Blackboard):
         return _inherit, (DupFd(self._fd),)
 
     def trim(self) -> None:
-        """Give its free memory back to the kernel, since one view keeps the whole file."""
+        """Before closing, give free memory back to the kernel: one view keeps the whole file."""
         self._attachment.trim()
+        kept_by_views.add(self._attachment)
 
 
 def _inherit(duplicate: Any) -> UnnamedBoard:

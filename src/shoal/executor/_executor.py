@@ -41,7 +41,8 @@ class Executor(concurrent.futures.Executor):
 
     A contiguous array of 64 KiB or more, or any such buffer of pickle's protocol 5, is mapped
     copy-on-write by the other side, and outlives the executor. Results that are still mapped at
-    shutdown are freed together, so while you hold over 256 MiB of them, further ones are copied.
+    shutdown are freed together, so while you hold over 256 MiB of them, or some from each of eight
+    earlier executors, further ones are copied.
 
     Under `fork`, a replacement worker is forked from a process that has threads. If yours hold
     locks that calls need, use `forkserver`.

@@ -15,7 +15,7 @@ from itertools import count
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
-from shoal.board.unnamed import UnnamedBoard
+from shoal.board.unnamed import UnnamedBoard, kept_by_views
 from shoal.errors import BoardClosed, BoardFull
 from shoal.executor import _calls, _worker
 from shoal.executor._calls import OUTCOMES
@@ -24,6 +24,7 @@ from shoal.executor._messages import Dumper, Message, cannot_load, discard, load
 # Calls past these limits wait in the parent, unpickled, unless a worker would have nothing to do.
 MOST_SENT, MOST_SENT_BYTES = 4096, 64 << 20
 MOST_MAPPED_BYTES = 256 << 20  # while results hold more of the board, further ones are copied
+MOST_BOARDS_KEPT = 8  # and likewise while they keep so many boards of earlier executors
 LOOK_AT_WORKERS_SECONDS = 0.1
 NAP_SECONDS = 0.001
 COLLECT_SECONDS = 0.005  # how long a caller waits for its own outcome
@@ -265,7 +266,8 @@ class ProcessPool:
     def _may_share(self) -> bool:
         """Results that are still mapped at shutdown are freed together, so they are bounded."""
         mapped: int = self._board.stats(keys=False)["memory"]["pinned"]
-        return mapped - self._sent_bytes <= MOST_MAPPED_BYTES
+        has_room = mapped - self._sent_bytes <= MOST_MAPPED_BYTES
+        return has_room and len(kept_by_views) < MOST_BOARDS_KEPT
 
     def _tend(self) -> None:
         try:
