@@ -147,6 +147,12 @@ def test_the_post_of_a_submitter_that_died_long_ago_is_not_accepted(bus, forked,
     assert on_disk(bus) == {status.id for status in bus.tasks()} == {"mine"}
 
 
+def test_a_receipt_copied_from_another_board_vouches_for_no_task(bus):
+    bus.board.set(bus._keys.receipts, [1, 500])
+    task_id = bus.submit("k")
+    assert on_disk(bus) == {task_id}
+
+
 def test_more_submitters_than_the_board_holds_posts_are_each_accepted_once(bus, slow_disk):
     count = POSTS_HELD + 5
     with ThreadPoolExecutor(count + 1) as threads:

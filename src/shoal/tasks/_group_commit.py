@@ -49,9 +49,11 @@ class GroupCommit:
         """False unless it is known to be accepted. Submit it alone then, under the same id."""
         board, keys = self._board, self._keys
         try:
-            if not board.version(keys.receipts):
+            if not (earlier := board.get(keys.receipts)):
                 self._prepare()
             post = board.set(keys.posted, [record.pack(), is_named, max_tasks])
+            if earlier and earlier[1] >= post:  # it counts another board's posts, as in a copy
+                return False
             first, _ = self._await_receipt(post)
         except BoardFull:
             return False
