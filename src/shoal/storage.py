@@ -1,5 +1,6 @@
 """Files that outlive a reboot: how to open a SQLite database, and how to replace a whole file."""
 
+import errno
 import os
 import sqlite3
 import tempfile
@@ -50,6 +51,11 @@ def connect(path: Path, schema: Schema, *, mode: str = "rwc", **options: Any) ->
     return db
 
 
+def connect_to_read(path: Path) -> sqlite3.Connection:
+    """Open the file as it is, whatever its format."""
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+
+
 @contextmanager
 def transaction(path: Path, schema: Schema, **options: Any) -> Iterator[sqlite3.Connection]:
     """Connect, commit what the block writes unless it raises, and close."""
@@ -73,8 +79,7 @@ def check(path: Path) -> None:
     """Read every page of a database, if there is one, and raise DamagedFile if it is not sound."""
     if path.exists():
         schema = Schema("the database", ())
-        uri = f"{path.absolute().as_uri()}?mode=ro"
-        with translate_errors(path, schema), closing(sqlite3.connect(uri, uri=True)) as db:
+        with translate_errors(path, schema), closing(connect_to_read(path)) as db:
             (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
             raise DamagedFile(f"{path} is damaged ({verdict.splitlines()[-1]}): {schema.remedy}")
@@ -145,5 +150,8 @@ def sync_directory(path: Path) -> None:
     directory = os.open(path, os.O_RDONLY)
     try:
         os.fsync(directory)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which says that the file system has no such call
+            raise
     finally:
         os.close(directory)

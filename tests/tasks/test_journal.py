@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import time
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from shoal import Blackboard, BoardFull, LeaseLost, ShoalError, TaskBus, TaskFai
 from shoal.storage import DamagedFile
 from shoal.tasks._journal import Journal
 from shoal.tasks._redo_log import BLOCK, FULL_SIZE, LARGEST_DATA
+from shoald.doctor._requirements import check_databases
 from tests.support import eventually
 from tests.tasks.test_bus import claim, drain, forgotten
 
@@ -190,6 +192,104 @@ def test_a_kill_before_the_lock_file_is_written_loses_no_later_task(bus, reboot,
     bus.submit("k", 3)
     acknowledged = [each for each in drain(reboot()) if each != "unacknowledged"]
     assert acknowledged == ([1, 2, 3] if step == "write" else [1, 3])
+
+
+def test_a_checkpoint_that_a_kill_left_unsynced_is_not_built_on(bus, path):
+    """The salt that a process finds may be in the page cache alone, so it commits its own."""
+
+    def salt():
+        with closing(sqlite3.connect(path)) as db:
+            return db.execute("SELECT salt FROM log").fetchone()
+
+    found = salt()
+    path.with_name("journal.db.lock").write_bytes(bytes(16))
+    bus.submit("k")
+    assert salt() != found
+
+
+def test_a_journal_that_was_moved_without_its_log_is_refused(bus, path, reboot):
+    bus.submit("k", 1)
+    log, elsewhere = path.with_name("journal.db-log"), path.with_name("elsewhere")
+    log.rename(elsewhere)
+    for _ in range(2):
+        with pytest.raises(DamagedFile, match=r"journal\.db-log is missing"):
+            reboot()
+    elsewhere.rename(log)
+    reboot().submit("k", 2)
+    log.write_bytes(b"")  # as the message offers
+    assert drain(reboot()) == [1]
+
+
+def test_the_doctor_finds_a_log_that_is_damaged_or_missing(bus, path):
+    def verdict():
+        (finding,) = check_databases(SimpleNamespace(state_dir=path.parent))
+        return finding.detail
+
+    bus.submit("k"), bus.submit("k")
+    assert verdict() == "none in the state directory is damaged"
+    with open(f"{path}-log", "r+b") as log:
+        log.write(b"damage")
+    assert verdict() == f"{path}-log is damaged (at byte 0)"
+    os.remove(f"{path}-log")
+    assert verdict() == f"{path}-log is missing"
+
+
+def test_a_log_that_loses_its_end_while_in_use_is_damaged(bus, path):
+    bus.submit("k"), bus.submit("k")
+    os.truncate(f"{path}-log", BLOCK)
+    with pytest.raises(DamagedFile, match=r"journal\.db-log is damaged"):
+        bus.submit("k", "x" * LARGEST_DATA)
+    assert bus._keys.damaged in bus.board
+
+
+def test_a_journal_from_before_the_log_opens_whole(bus, path, reboot):
+    bus.submit("k", 1), bus.submit("k", 2)
+    reboot()
+    with closing(sqlite3.connect(path)) as db:
+        assert db.execute("PRAGMA user_version").fetchone()[0] > 2
+        db.executescript(
+            "DROP TABLE log; ALTER TABLE tasks DROP COLUMN is_read; PRAGMA user_version = 2"
+        )
+    os.remove(f"{path}-log")
+    reboot().submit("k", 3)
+    assert drain(reboot()) == [1, 2, 3]
+
+
+def test_the_side_files_are_as_private_as_the_database(board, path):
+    path.parent.mkdir()
+    path.touch(0o600)
+    TaskBus(board, journal=path).submit("k")
+    assert {os.stat(f"{path}-{side}").st_mode & 0o777 for side in ("log", "read")} == {0o600}
+
+
+def test_the_marks_of_reads_never_stop_the_journal(bus, path, reboot):
+    bus.submit("k", 1)
+    marks = path.with_name("journal.db-read")
+    marks.write_bytes(b'7\n["bus", [], {}]\n\0\xff')
+    reboot().submit("k", 2)
+    marks.unlink()
+    marks.mkdir()  # which cannot be opened, like another user's file
+    assert drain(reboot()) == [1, 2]
+
+
+def test_the_folders_of_a_new_journal_are_synced_where_that_can_be_done(board, path, monkeypatch):
+    def fsync(descriptor):
+        synced.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    synced = set()
+    monkeypatch.setattr(os, "fsync", fsync)
+    TaskBus(board, journal=path).submit("k")
+    assert {str(path.parent), str(path.parent.parent)} <= synced
+
+
+def test_a_disk_with_no_room_for_the_lock_file_is_named(bus, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.raises(ShoalError, match=r"cannot use the journal .*No space"):
+        bus.submit("k")
 
 
 def test_submit_returns_only_after_a_synchronous_write(bus, monkeypatch):

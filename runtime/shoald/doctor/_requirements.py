@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shoal import storage
+from shoal.tasks.fleet.monitor import check_journal
 from shoal.units import format_size
 from shoald import preflight
 from shoald.config import Config
@@ -19,7 +20,7 @@ from shoald.pipeline import Pipeline
 
 LITTLE_DISK = 64 * 2**20
 LLM_TIMEOUT = 5.0
-_DATABASES = "journal.db", "decide.db", "history.db"
+_DATABASES = {"journal.db": check_journal, "decide.db": storage.check, "history.db": storage.check}
 
 
 def check_files(config: Config) -> Iterator[Finding]:
@@ -38,10 +39,10 @@ def check_files(config: Config) -> Iterator[Finding]:
 
 def check_databases(config: Config) -> Iterator[Finding]:
     found = []
-    for name in _DATABASES:
+    for name, check in _DATABASES.items():
         path = config.state_dir / name
         try:
-            storage.check(path)
+            check(path)
             for aside in sorted(path.parent.glob(f"{name}.damaged*"))[:1]:
                 detail = f"{name} was once damaged, and was set aside as {aside}"
                 found.append(

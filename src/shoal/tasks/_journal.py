@@ -7,7 +7,8 @@
 
 A checkpoint moves the log and the lines into the database, in one transaction that also changes the
 salt. There is one before any query of tasks, when the log is full, and on connecting. The lock file
-is blanked while the log is being changed, so a process that is killed then causes one too.
+is blanked while the log is being changed, so a process that is killed then causes one too. Even
+with nothing to move it commits a new salt, since a killed process may have left the last unsynced.
 
 The lock keeps the journal and the board in one order. SQLite needs it as well, since before 3.51.3
 it can corrupt a WAL under concurrent writes and checkpoints.
@@ -21,14 +22,14 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shoal import storage
 from shoal.board import decode, encode
-from shoal.tasks._redo_log import FULL_SIZE, LARGEST_DATA, RedoLog
+from shoal.tasks._redo_log import FULL_SIZE, LARGEST_DATA, RedoLog, frames_in
 from shoal.tasks.record import TaskRecord
 
 _TABLES = """
@@ -38,13 +39,14 @@ CREATE TABLE tasks (
     bus TEXT, id TEXT, expires REAL, ticket BLOB NOT NULL, blob BLOB, PRIMARY KEY (bus, id));
 CREATE INDEX tasks_by_expiry ON tasks (bus, expires) WHERE expires IS NOT NULL
 """  # The column `ticket` holds an encoded TaskRecord.
+_LONGER_RECORDS = "SELECT 1"  # The shorter ones are read as they are.
 _LOG_AND_READS = """
 CREATE TABLE log (id INTEGER PRIMARY KEY, salt BLOB NOT NULL);
 ALTER TABLE tasks ADD COLUMN is_read INTEGER NOT NULL DEFAULT 0
-"""  # Format 2 also has longer records, and reads the shorter ones.
+"""
 _SCHEMA = storage.Schema(
     "the journal",
-    migrations=(_TABLES, _LOG_AND_READS),
+    migrations=(_TABLES, _LONGER_RECORDS, _LOG_AND_READS),
     pragmas="PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;",
     application_id=int.from_bytes(b"ShoJ"),
 )
@@ -80,13 +82,18 @@ class Journal:
             self._lock = lock = os.open(self._lock_path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self._position = os.read(lock, _POSITION.size)
+                position = os.read(lock, _POSITION.size)
+                self._position = position if len(position) == _POSITION.size else _BLANK
                 if self._inodes != self._find_inodes():  # it was set aside, or removed
                     self.close()
                 yield
             except sqlite3.Error:
                 with storage.translate_errors(self.path, _SCHEMA):
                     raise
+            except OSError as error:
+                if error.errno is None:  # such as the board's TimeoutError
+                    raise
+                raise storage.StorageError(f"cannot use the journal {self.path}: {error}") from None
             finally:
                 os.close(lock)
 
@@ -95,10 +102,6 @@ class Journal:
             files, self._files = self._files, None
             for file in files or ():
                 file.close()
-
-    def check(self) -> None:
-        """Read the whole database, and raise DamagedFile if it is not sound."""
-        storage.check(self.path)
 
     def owner(self) -> str | None:
         """The epoch of the board that the journal was last reconciled with."""
@@ -134,10 +137,7 @@ class Journal:
         if start >= FULL_SIZE:
             salt, start = self._checkpoint(db, log), 0
         self._publish(_BLANK)
-        try:
-            end = log.write(salt, start, data)
-        except OSError as error:
-            raise storage.StorageError(f"cannot use the journal {self.path}: {error}") from None
+        end = log.write(salt, start, data)
         self._publish(_POSITION.pack(salt, end))
         return partial(self._erase, log, salt, start)
 
@@ -220,42 +220,50 @@ class Journal:
         """The database, the log, its salt, and where its frames end."""
         if self._files is None:
             self._position = _BLANK  # the lock file is not synced, so a reboot may have set it back
-            db = storage.connect(self.path, _SCHEMA, check_same_thread=False)
-            self._files = db, RedoLog(Path(self._paths[1]))
+            self._files = self._connect()
             self._inodes = self._find_inodes()
             _connected.add(self)
-        if self._position == _BLANK or len(self._position) < _POSITION.size:
+        if self._position == _BLANK:
             self._checkpoint(*self._files)
         salt, end = _POSITION.unpack(self._position)
         return *self._files, salt, end
+
+    def _connect(self) -> tuple[sqlite3.Connection, RedoLog]:
+        db = storage.connect(self.path, _SCHEMA, check_same_thread=False)
+        try:
+            if not _salt_of(db):
+                _make_side_files(self.path)
+            return db, RedoLog(_log_of(self.path))
+        except BaseException:
+            db.close()
+            raise
 
     def _checkpoint(
         self, db: sqlite3.Connection, log: RedoLog, owner: tuple[str, str] | None = None
     ) -> bytes:
         """Returns the new salt. A new owner goes with one, so that every process notices."""
+        _, end = _POSITION.unpack(self._position)
+        frames = log.read(_salt_of(db), end)
         self._publish(_BLANK)
         with db:
-            salt = _salt_of(db)
-            frames = log.read(salt) if salt else []
             for frame in frames:
                 db.executemany(_PUT, decode(frame))
             db.executemany(_MARK_READ, self._take_read_marks())
             if owner:
                 db.execute("INSERT OR REPLACE INTO owners VALUES (?, ?)", owner)
-            if frames or owner or not salt:
-                db.execute("INSERT OR REPLACE INTO log VALUES (1, randomblob(8))")
+            db.execute("INSERT OR REPLACE INTO log VALUES (1, randomblob(8))")
         self._publish(_POSITION.pack(salt := _salt_of(db), 0))
         return salt
 
-    def _take_read_marks(self) -> list[Any]:
+    def _take_read_marks(self) -> list[tuple[str, str, float]]:
         marks = []
-        with suppress(FileNotFoundError), open(f"{self.path}-read", "r+b", buffering=0) as file:
+        with suppress(OSError), open(f"{self.path}-read", "r+b", buffering=0) as file:
             if lines := file.read():
                 file.truncate(0)
             for line in lines.split(b"\n"):
-                with suppress(ValueError):  # a power cut may have torn it
+                with suppress(ValueError, TypeError):  # a power cut may have torn it
                     bus, task_id, expires = json.loads(line)
-                    marks.append((bus, task_id, expires))
+                    marks.append((str(bus), str(task_id), float(expires)))
         return marks
 
     def _publish(self, position: bytes) -> None:
@@ -270,8 +278,59 @@ class Journal:
             return None
 
 
+def check_journal(path: Path) -> None:
+    """Read the whole journal, if there is one, and raise DamagedFile if it is not sound.
+
+    It needs no lock, and changes nothing.
+    """
+    storage.check(path)
+    if not path.exists():
+        return
+    for tries_left in 2, 1, 0:  # a log that is being written may seem to have a gap
+        try:
+            return _check_log(path)
+        except storage.DamagedFile:
+            if not tries_left:
+                raise
+
+
+def _check_log(path: Path) -> None:
+    with storage.translate_errors(path, _SCHEMA), closing(storage.connect_to_read(path)) as db:
+        query = "SELECT * FROM pragma_application_id, pragma_user_version"
+        has_log = db.execute(query).fetchone() == (_SCHEMA.application_id, len(_SCHEMA.migrations))
+        salt = _salt_of(db) if has_log else b""
+    if salt:
+        log = _log_of(path)
+        frames_in(log.read_bytes(), log, salt, 0)
+
+
+def _log_of(path: Path) -> Path:
+    log = Path(f"{path}-log")
+    if not log.exists():
+        raise storage.DamagedFile(
+            f"{log} is missing: put it back, or make an empty one to go on without the journal's "
+            "latest tasks and results"
+        )
+    return log
+
+
+def _make_side_files(path: Path) -> None:
+    """They take the database's mode and owner, as SQLite's own do, whoever comes first."""
+    database = path.stat()
+    for suffix in "-log", "-read", ".lock":
+        side = os.open(f"{path}{suffix}", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        with suppress(OSError):
+            os.fchmod(side, database.st_mode & 0o777)
+            os.fchown(side, database.st_uid, database.st_gid)
+        os.close(side)
+    storage.sync_directory(path.parent)
+    for folder in path.parent.parents:  # any of which may be new too
+        with suppress(OSError):
+            storage.sync_directory(folder)
+
+
 def _salt_of(db: sqlite3.Connection) -> bytes:
-    """Empty until the first checkpoint."""
+    """Empty, which matches no frame, until the first checkpoint."""
     row = db.execute("SELECT salt FROM log").fetchone()
     return bytes(row[0]) if row else b""
 

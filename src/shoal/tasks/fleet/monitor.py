@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from shoal.tasks import _recovery
 from shoal.tasks._journal import Journal
+from shoal.tasks._journal import check_journal as check_journal
 from shoal.tasks.keys import slug
 from shoal.tasks.record import TaskRecord
 from shoal.tasks.worker_info import WorkerInfo, unpack_profiles
@@ -50,7 +51,7 @@ class BusMonitor:
     def check_journal(self, path: Path) -> None:
         """Raise DamagedFile if it is not sound."""
         with closing(Journal(path, self._bus.name)) as journal, journal.locked():
-            journal.check()
+            check_journal(path)
 
     def replace_journal(self, path: Path) -> Path:
         return _recovery.replace_journal(self._bus._store, path)
