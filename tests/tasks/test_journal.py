@@ -14,6 +14,7 @@ from shoal import Blackboard, BoardFull, LeaseLost, ShoalError, TaskBus, TaskFai
 from shoal.storage import DamagedFile
 from shoal.tasks._journal import Journal
 from shoal.tasks._redo_log import BLOCK, FULL_SIZE, LARGEST_DATA
+from shoal.tasks.fleet.monitor import BusMonitor
 from shoald.doctor._requirements import check_databases
 from tests.support import eventually
 from tests.tasks.test_bus import claim, drain, forgotten
@@ -240,6 +241,18 @@ def test_a_log_that_loses_its_end_while_in_use_is_damaged(bus, path):
     with pytest.raises(DamagedFile, match=r"journal\.db-log is damaged"):
         bus.submit("k", "x" * LARGEST_DATA)
     assert bus._keys.damaged in bus.board
+
+
+def test_a_replacement_that_a_full_disk_cuts_short_is_finished(bus, path, reboot, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    bus.submit("k", 1), bus.submit("k", "x" * 5000)
+    with monkeypatch.context() as patch, pytest.raises(ShoalError, match="No space"):
+        patch.setattr(Journal, "write", refuse)
+        BusMonitor(bus).replace_journal(path)
+    TaskBus(bus.board, journal=path)
+    assert drain(reboot()) == [1, "x" * 5000]
 
 
 def test_a_journal_from_before_the_log_opens_whole(bus, path, reboot):

@@ -43,6 +43,8 @@ def restore(store: Store, submitter: TaskSubmitter, path: Path) -> None:
     journal = Journal(path, store.name)
     try:
         with journal.locked():
+            if present == path and journal.owner() is None:  # removed, or not fully replaced
+                _refill(store, journal)
             unfinished = journal.unfinished()
             for record in unfinished:
                 if record.gather and not _children_survive(store, journal, record):
@@ -60,17 +62,22 @@ def replace_journal(store: Store, path: Path) -> Path:
 
     Returns the old file's new name. Other processes notice the new file when they next lock it.
     """
-    board, keys = store.board, store.keys
     with closing(Journal(path, store.name)) as journal, journal.locked():
         aside = storage.set_aside(path)
-        board.delete(keys.damaged)
-        unfinished = board.get_many(board.keys(keys.open_ + "*")).values()
-        journal.write(
-            replace(record, blob=board.get(keys.blob_ + slug(record.id)))
-            for record in sorted(starmap(TaskRecord, unfinished), key=lambda t: t.serial)
-            if record.durable
-        )
+        store.board.delete(store.keys.damaged)
+        _refill(store, journal)
     return aside
+
+
+def _refill(store: Store, journal: Journal) -> None:
+    """Write the board's unfinished tasks to a journal that has taken the place of their own."""
+    board, keys = store.board, store.keys
+    unfinished = board.get_many(board.keys(keys.open_ + "*")).values()
+    journal.write(
+        replace(record, blob=board.get(keys.blob_ + slug(record.id)))
+        for record in sorted(starmap(TaskRecord, unfinished), key=lambda t: t.serial)
+        if record.durable
+    )
 
 
 def _adopt(store: Store, journal: Journal, unfinished: list[TaskRecord]) -> None:
