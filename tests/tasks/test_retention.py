@@ -166,9 +166,10 @@ def test_what_could_never_fit_costs_no_result(bus):
 
 @pytest.mark.parametrize("size", [MIB, 200_000])
 def test_unread_results_give_up_their_memory_to_any_write_but_for_the_newest(bus, size):
-    awaited = finish(bus, bytes(size))
+    # With long ids, the history of attempts would leave small blocks between the results.
+    awaited = finish(bus, bytes(size), id="awaited")
     bus.submit("later", after=[awaited])
-    ids = [finish(bus, bytes(size)) for _ in range(40 * MIB // size)]
+    ids = [finish(bus, bytes(size), id=str(n)) for n in range(40 * MIB // size)]
     code = f"import shoal; shoal.Blackboard({bus.board.name!r}).set('frame', bytes(15 << 20))"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
     assert 0 < bus.dropped() < len(ids) * 2 // 3 and len(alerts(bus)) == 1

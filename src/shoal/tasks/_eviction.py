@@ -149,10 +149,8 @@ class Evictor:
         with self._lock:
             while names := self._pop_oldest(keys, memory):
                 if found := self._board.get_many([done_ + name for name in names]):
-                    self._evict([(key.removeprefix(done_), 0) for key in found])
                     # Records that outlived their blobs would keep the freed memory in pieces.
-                    if memory and (stubs := self._board.get_many(list(found))):
-                        self._evict([(key.removeprefix(done_), 0) for key in stubs])
+                    self._evict([(key.removeprefix(done_), 0) for key in found], whole=True)
                     return True
         return False
 
@@ -214,13 +212,16 @@ class Evictor:
             memory -= candidate.size
         return names
 
-    def _evict(self, tasks: list[tuple[str, int]]) -> None:
-        """Delete tasks, given as in `completed_here`, and record those that were unread."""
+    def _evict(self, tasks: list[tuple[str, int]], whole: bool = False) -> None:
+        """Delete tasks, given as in `completed_here`, and record those that were unread.
+
+        Unless `whole`, one that has a blob loses only that.
+        """
 
         def evict(count_only: bool, tx: Transaction) -> int:
             latest = self.dropped.latest(tx, count_only)
             unread, others = delete_unchanged(tx, self._keys.done_, tasks)
-            unread += self._delete(others, tx)
+            unread += self._delete(others, whole, tx)
             return self.dropped.add(tx, latest, unread) if unread else 0
 
         with keeping_unread():
@@ -251,7 +252,7 @@ class Evictor:
         figures = self._board.stats(keys=keys)["keys"] if keys else {}
         return {key: each["size"] for key, each in figures.items()}
 
-    def _delete(self, names: list[str], tx: Transaction) -> list[str]:
+    def _delete(self, names: list[str], whole: bool, tx: Transaction) -> list[str]:
         """Returns the names of those that were unread results."""
         keys, now, unread = self._keys, time.time(), []
         for key, values in tx.get_many([keys.done_ + name for name in names]).items():
@@ -261,10 +262,11 @@ class Evictor:
             has_blob = record.spilled and keys.blob_ + name in tx
             if has_blob:
                 tx.delete(keys.blob_ + name)
-            else:
+            if whole or not has_blob:
                 tx.delete(key)
             # A failed task's blob is only its payload.
-            is_result = has_blob == (record.spilled and record.state == "done")
+            is_large = record.spilled and record.state == "done"
+            is_result = has_blob if is_large else whole or not has_blob
             if record.held and keys.read_ + name in tx:
                 tx.delete(keys.read_ + name)
             elif is_result and record.expires > now:

@@ -68,10 +68,10 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
     (up to 2,048), and waiting payloads leave 1/8 of its memory (up to 16 MiB) for results. A bus
     keeps back 12 keys and 96 KiB, so that a task can always end. Any write that finds the board
     full drops unread results, except the newest, which keep 1/8 of its keys and 1/32 of its memory
-    (up to 16 MiB). A worker whose result waits for room raises an alert after half a second, and
-    puts its task back if that frees a slot that would make room. The ids of about twice as many
-    dropped results as the board has keys are remembered (512 to 131,072), and an older one gives
-    `UnknownTask`.
+    (up to 16 MiB). A very large value may still find no room in one piece. A worker whose result
+    waits for room raises an alert after half a second, and puts its task back if that frees a slot
+    that would make room. The ids of about twice as many dropped results as the board has keys are
+    remembered (512 to 131,072), and an older one gives `UnknownTask`.
 
     The journal also keeps benched workers, rolled-back canaries, profiles and use of quotas. It
     serves one board at a time. A result that was read just before a power cut may come back unread,
