@@ -113,12 +113,23 @@ def test_an_actions_limit_spans_rules_and_reboots_and_exhausted_runs_once():
         (10, "act", "restart"),
         (20, "held", "other"),
         (30, "held", None),
-        (40, "held", None),
+        (40, "held", "other"),
         (HOUR, "act", "restart"),
     ]
     assert run.decisions[2].extra["message"] == "restart has reached its limit of 2/1h: a"
     run.set(DAY, x=1).set(DAY, x=1).set(DAY, x=1)
     assert run.decisions[-1].action == "other"
+
+
+@pytest.mark.parametrize("again", [1200, HOUR + 60], ids=["with no room", "with some room"])
+@pytest.mark.parametrize(
+    ("fields", "more"), [({}, ""), ({}, 'limit_by = "rule"'), ({"by": "x > -1", "group": "1s"}, "")]
+)
+def test_each_outage_that_the_limit_holds_runs_exhausted_once(again, fields, more):
+    run = Driver(rule("x", "down", "restart", repeat="5m", **fields) + LIMITED + more)
+    run.set(0, x=1).set(900, x=0).set(again, x=1).until(again + 1800)
+    told = [run.time_of(d.record) for d in run.decisions if d.action == "other"]
+    assert [at >= again for at in told] == [False, True]
 
 
 CROWD = (

@@ -127,7 +127,8 @@ def _follow_ups(rule: Rule, config: Config) -> Iterator[str]:
     for name in rule.action_names:
         action = config.action[name]
         if action.exhausted:
-            yield f"when {name} would pass its limit, {action.exhausted} runs instead, once"
+            often = "once" if rule.on == "each" else "once for each new firing"
+            yield f"when {name} would pass its limit, {action.exhausted} runs instead, {often}"
         is_passing = action.kind == "webhook" and not (action.disturbs or rule.urgent)
         if is_passing and config.governor.quiet_hours and "quiet_hours" in config.governor_fields:
             yield f"{name} runs in quiet hours too, since it has no `disturbs = true`"

@@ -151,12 +151,14 @@ class ActionLimits:
         if limit := self._accounts.get(action) or self._allowances.get(action):
             limit.give_back(id)
 
-    def has_run_exhausted(self, action: str, account: str) -> bool:
-        """Whether `exhausted` has run for the present exhaustion."""
+    def has_run_exhausted(self, action: str, account: str, since: float | None) -> bool:
+        """Whether `exhausted` has run for the present exhaustion, and not before `since`."""
+        at = self._exhausted_at.get(action)
         if accounts := self._accounts.get(action):
-            own = accounts.by_name.get(account)
-            return own is None or own.exhausted_at is not None
-        return action in self._exhausted_at
+            if (own := accounts.by_name.get(account)) is None:
+                return True
+            at = own.exhausted_at
+        return at is not None and (since is None or at >= since)
 
     def ran_exhausted(self, action: str, account: str) -> None:
         if accounts := self._accounts.get(action):

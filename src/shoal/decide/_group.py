@@ -213,13 +213,14 @@ class NoticeGroups:
             group.lines.pop(member.instance.key or "", None)  # it has fired again
         if not (members or group.lines or group.overflow):
             return
-        notice = self._compose(group, members)
+        notice, limiter = self._compose(group, members), self._notifier.limiter
+        since = max((member.part.since for member in members), default=None)
         if group.kind == "resolved":
-            self._notifier.limiter.send_resolved(notice, group.verdict)
-        elif held := self._notifier.limiter.check_limits(notice, group.verdict, group.is_new):
+            limiter.send_resolved(notice, group.verdict)
+        elif held := limiter.check_limits(notice, group.verdict, group.is_new, since):
             for instance, part, _ in members:
                 self._notifier.wait(instance, part, *held)
-            lose, action = partial(self._notifier.limiter.lose, group.rule), group.verdict.action
+            lose, action = partial(limiter.lose, group.rule), group.verdict.action
             for key, line in group.lines.items():
                 lose(
                     line.topic or f"{group.rule}:{key}",

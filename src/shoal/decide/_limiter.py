@@ -59,13 +59,16 @@ class Limiter:
         return by_governor, self.limits.find_hold(action, account)
 
     def check_limits(
-        self, notice: Notice, verdict: Verdict, is_new: bool
+        self, notice: Notice, verdict: Verdict, is_new: bool, since: float | None = None
     ) -> tuple[Wait, float] | None:
-        """What holds the notice, and when to try again. A new hold is recorded."""
+        """What holds the notice, and when to try again. A new hold is recorded.
+
+        `since` is when its latest firing began, of which an earlier `exhausted` cannot have told.
+        """
         by_governor, by_limit = self.find_holds(verdict.action, notice, None, verdict.arguments)
         if not (hold := by_governor or by_limit):
             return None
-        until = self._record_hold(notice, verdict, hold, is_new, is_limit=hold is by_limit)
+        until = self._record_hold(notice, verdict, hold, is_new, hold is by_limit, since)
         return "governor" if by_governor else "limit", until
 
     def lose(
@@ -133,7 +136,13 @@ class Limiter:
         return None if kind == "digest" else unsent  # which lists them itself
 
     def _record_hold(
-        self, notice: Notice, verdict: Verdict, hold: NoticeHold, is_new: bool, is_limit: bool
+        self,
+        notice: Notice,
+        verdict: Verdict,
+        hold: NoticeHold,
+        is_new: bool,
+        is_limit: bool,
+        since: float | None = None,
     ) -> float:
         """Record the hold once, and run `exhausted` if it is due. Returns when to try again."""
         action, until = verdict.action, hold.until
@@ -141,7 +150,7 @@ class Limiter:
         exhausted = self._policy.actions[action].exhausted if is_limit else None
         # One that takes the event is owed every event that would otherwise be lost.
         is_owed = exhausted and self._policy.actions[exhausted].event and is_new
-        if exhausted and not is_owed and self.limits.has_run_exhausted(action, account):
+        if exhausted and not is_owed and self.limits.has_run_exhausted(action, account, since):
             exhausted = None
         if exhausted and any(holds := self.find_holds(exhausted, notice)):
             exhausted, until = None, min(until, max(each.until for each in holds if each))

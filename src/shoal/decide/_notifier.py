@@ -227,7 +227,7 @@ class Notifier:
     ) -> bool:
         """Stop the notice if a limit says so. Returns whether it was stopped."""
         is_new = not firing or firing.waiting not in ("governor", "limit")
-        if not (held := self.limiter.check_limits(notice, verdict, is_new)):
+        if not (held := self.limiter.check_limits(notice, verdict, is_new, notice.firing_since)):
             return False
         if firing and instance:
             firing.verdict = verdict

@@ -229,8 +229,9 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     exhausted: str | None = None
     """An action to run once when `limit` is passed.
 
-    With `limit_by`, that is once for each value. A function that takes the event is run for every
-    event that is held.
+    It runs again for a firing that is held, if that began after its last run. The events of an
+    `each` rule share one run. With `limit_by`, each value counts apart. A function that takes the
+    event is run for every event that is held.
 
     It is guarded like any other notice: make the rule `urgent` if it must page in quiet hours.
     """
