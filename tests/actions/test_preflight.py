@@ -20,7 +20,7 @@ def test_what_the_machine_lacks_is_named_before_it_is_needed(tmp_path, monkeypat
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "t.csv").write_text("")
     assert warnings(Pipeline.compile(parse(CONFIG, tmp_path))) == [
-        f"capture.log: {tmp_path}/app.log does not exist yet",
+        f"capture.log: {tmp_path}/app.log does not exist",
         f"capture.rows: {tmp_path}/t.csv: is empty",
         "action.run: there is no program ./fix, or it is not executable",
         'action.call: cannot load "json:lods": '

@@ -11,10 +11,11 @@ import pytest
 
 from shoal import Blackboard
 from shoal.errors import BoardFull
-from shoald.kinds.capture import _backpressure, _bookmark, _lines
+from shoald.kinds.capture import _backpressure, _bookmark, _lines, tail
 from shoald.kinds.capture._decoding import MAX_LINE_BYTES
 from shoald.kinds.capture._lines import read_log
 from shoald.process import rule_keys
+from shoald.process.capture_keys import failing_captures
 from tests.board.processes import output_of, python, unshare
 from tests.capture.conftest import Running
 from tests.daemon.harness import Daemon
@@ -437,3 +438,20 @@ def test_a_boards_room_is_what_dev_shm_has_and_not_its_own_size():
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     prefix = [*unshare("--mount"), "sh", "-c", mount, "sh"]
     assert 32 < int(output_of(python(dedent(code), prefix=prefix))) <= 64
+
+
+@pytest.mark.parametrize("fate", ["deleted", "moved", "never made"])
+def test_a_log_that_stays_missing_is_heard_of_until_it_is_back(run, board, log, monkeypatch, fate):
+    monkeypatch.setattr(tail, "_MISSING_SECONDS", 0.1)
+    log.unlink() if fate == "never made" else log.write_text("old\n")
+    running = run(TAIL)
+    log.rename(log.with_name("away")) if fate == "moved" else log.unlink(missing_ok=True)
+    assert str(log) in eventually(running.alerts)[0]
+    assert failing_captures(board)["x"]["is_awaited"] == (fate == "never made")
+    running.stop()
+    board.delete("shoal.capture.x.missing")  # as the end of its process would
+    running.start()
+    assert eventually(lambda: failing_captures(board))["x"]["is_awaited"] == (fate == "never made")
+    log.write_text("new\n")
+    running.expect(["new"])
+    eventually(lambda: not failing_captures(board))

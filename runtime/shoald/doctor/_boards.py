@@ -127,10 +127,12 @@ def _check_daemon(board: Board) -> Iterator[Finding]:
 
 def _check_captures(board: Board) -> Iterator[Finding]:
     for name, last in capture_keys.failing_captures(board).items():
-        remedy = (
-            f"mend its source, or [capture.{name}]; in a log, `only` skips lines of no interest"
+        detail, remedy = f"{name}: {last['message']}", f"mend its source, or [capture.{name}]"
+        if "is_awaited" not in last:
+            remedy += "; in a log, `only` skips lines of no interest"
+        yield Finding(
+            "warning" if last.get("is_awaited") else "problem", "captures", detail, remedy
         )
-        yield Finding("problem", "captures", f"{name}: {last['message']}", remedy)
 
 
 def _check_actions(board: Board) -> Iterator[Finding]:

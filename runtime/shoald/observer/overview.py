@@ -49,7 +49,8 @@ def health(board: Board, children: Mapping[str, Mapping[str, Any]]) -> str:
         return str(daemon["state"])
     is_unlinked = isinstance(board, Blackboard) and board.removed
     is_ailing = failing(children) or action_keys.failing_actions(board) or is_unlinked
-    return "degraded" if is_ailing or failing_captures(board) else "healthy"
+    is_blind = any(not each.get("is_awaited") for each in failing_captures(board).values())
+    return "degraded" if is_ailing or is_blind else "healthy"
 
 
 def unfinished(queue: Mapping[str, Mapping[str, int]]) -> dict[str, int]:

@@ -75,13 +75,17 @@ class FollowedLog:
         return marks if self._since is None else [*marks, time_mark(self._since)]
 
     @property
+    def seconds_missing(self) -> float:
+        return 0.0 if self._missing_since is None else time.monotonic() - self._missing_since
+
+    @property
+    def has_existed(self) -> bool:
+        return bool(self.files or self._since)
+
+    @property
     def is_over(self) -> bool:
         """Whether the log has gone, and no more is to be expected of its files."""
-        if self._missing_since is None:
-            return False
-        return time.monotonic() - self._missing_since > QUIET_SECONDS and all(
-            map(self._is_silent, self.files)
-        )
+        return self.seconds_missing > QUIET_SECONDS and all(map(self._is_silent, self.files))
 
     def begin(self, at_end: bool) -> None:
         """Start on a log that has no bookmark. Its rotations so far are past."""
@@ -98,11 +102,13 @@ class FollowedLog:
 
     def resume(self, marks: list[list[int]], past: list[int] | None) -> None:
         """Open what is left of the marked files. `step` goes on from there."""
+        if not marks:  # format 1, of a log that did not exist
+            return self.begin(at_end=False)
         self.past = PastRotations(past or ())
-        if past is None and marks:  # format 1
+        if past is None:  # format 1
             until = FilePosition(*marks[-1]).modified_ns
             self.past = PastRotations.of(each for each in self._rotations() if each.age <= until)
-        while marks:
+        while True:
             with suppress(ListingOutdated):
                 return self._reopen([FilePosition(*mark) for mark in marks])
             self.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shoal.errors import BoardFull
-from shoald.process.capture_keys import failing_key
+from shoald.process.capture_keys import failing_key, missing_key
 from shoald.process.context import Context, shortened_alert
 
 # A stack trace is a few dozen bad lines, all at once. A changed format is more, or goes on.
@@ -23,6 +23,7 @@ class FailureStreak:
         self._count = 0
         self._began = 0.0
         self._is_failing = False
+        self._is_missing = False
 
     def add_input(self, why: str) -> None:
         """A line, a row or a message could not be read."""
@@ -46,11 +47,27 @@ class FailureStreak:
                 self._context.board.delete(failing_key(self._name))
                 self._is_failing = False
 
+    def missing(self, why: str, is_awaited: bool) -> None:
+        """Its file is not there. Only `found` ends that, as a rotation may still give lines."""
+        if not self._is_missing:
+            self._is_missing = self._show(missing_key(self._name), why, is_awaited=is_awaited)
+            self._alert(why, "missing")
+
+    def found(self) -> None:
+        if self._is_missing:
+            with suppress(BoardFull, TimeoutError):
+                self._context.board.delete(missing_key(self._name))
+                self._is_missing = False
+
     def _fail(self, why: str) -> None:
-        if self._is_failing:
-            return
-        record = {"message": shortened_alert(self._context.hide(why)), "time": time.time()}
+        if not self._is_failing:
+            self._is_failing = self._show(failing_key(self._name), why)
+            self._alert(why, "failing")
+
+    def _show(self, key: str, why: str, **more: object) -> bool:
+        """Returns whether the board took it."""
+        record = {"message": shortened_alert(self._context.hide(why)), "time": time.time(), **more}
         with suppress(BoardFull, TimeoutError):
-            self._context.board.set(failing_key(self._name), record, ephemeral=True)
-            self._is_failing = True
-        self._alert(why, "failing")
+            self._context.board.set(key, record, ephemeral=True)
+            return True
+        return False

@@ -40,6 +40,7 @@ from shoald.needs import Needs
 log = logging.getLogger(__name__)
 
 MAX_LOGS = 1000
+_MISSING_SECONDS = 60.0  # longer than a rotation leaves a log away
 _PAST = " past"  # a log's own part has no space in its name
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
@@ -48,6 +49,9 @@ class TailCapture(LineCapture, frozen=True, kw_only=True, tag="tail"):
     """The lines of a growing file, or of several.
 
     - A file that does not exist yet is read from its start when it appears.
+    - One that is missing for a minute raises an alert, and shows in `shoal status` and `why`. If it
+      has existed, the daemon is `degraded` until it is back. For a log that may well be absent,
+      write a glob, such as `app.lo[g]`.
     - A line that arrives in several writes is one event. A last line with no newline is read after
       5 s of quiet, or once the next file has content.
     - If the file is renamed and its writer goes on, both files are followed, the old one until it
@@ -122,7 +126,7 @@ class TailCapture(LineCapture, frozen=True, kw_only=True, tag="tail"):
             if not self.matches(pattern):
                 yield f"no file matches {self.path} yet"
         elif not os.path.exists(self.path):
-            yield f"{self.path} does not exist yet"
+            yield _about_missing(self.path)
         elif not self.path.is_file():
             yield f"{self.path} is not a regular file"
 
@@ -148,6 +152,10 @@ class TailCapture(LineCapture, frozen=True, kw_only=True, tag="tail"):
                 raise
             path = error.filename or self.path
             raise ShoalError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _about_missing(path: Path) -> str:
+    return f"{path} does not exist" + ", nor does its directory" * (not os.path.isdir(path.parent))
 
 
 class _LogFollower:
@@ -191,7 +199,7 @@ class _LogFollower:
                 marks, past = parts[name], parts.get(name + _PAST)
                 self._guarded(self._add(path), partial(FollowedLog.resume, marks=marks, past=past))
         if not any(os.path.exists(path) for path in self._logs):
-            log.warning("%s does not exist yet: waiting for it", self._spec.path)
+            log.warning("%s does not exist: waiting for it", self._spec.path)
         self.moved()
 
     def step(self) -> None:
@@ -225,10 +233,20 @@ class _LogFollower:
                     self._feed.alert(f"over {MAX_LOGS:,} logs match, so {path} is not read", "many")
                     break
                 self._add(path)
+        elif followed := self._logs.get(self._spec.path):
+            self._report_absence(followed)
         for directory in {path.parent for path in (self._spec.path, *self._logs)}:
             self._inotify.watch_arrivals(directory)
         self._awake = list(self._logs.values())
         self._next_sweep = time.monotonic() + BEAT_SECONDS * (1 + len(self._logs) / 100)
+
+    def _report_absence(self, followed: FollowedLog) -> None:
+        if followed.seconds_missing <= _MISSING_SECONDS:
+            self._feed.failures.found()
+        elif followed.has_existed:
+            self._feed.failures.missing(f"{followed.path} has gone", is_awaited=False)
+        else:
+            self._feed.failures.missing(_about_missing(followed.path), is_awaited=True)
 
     def _add(self, path: Path) -> FollowedLog:
         self._logs[path] = FollowedLog(path, self, self._new_since)
