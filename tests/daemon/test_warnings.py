@@ -38,6 +38,8 @@ def warnings(text, directory):
         (RULE + 'when = "a"\ncontext = ["host.*"]', "not patterns"),
         (RULE + 'when = "a"\nattach = ["cam.*"]', "not patterns"),
         (HOOK + 'headers = { X = "{rule}" }', "`headers` is no template"),
+        (HOOK + 'body = { text = "{mesage}" }', 'did you mean "message"?'),
+        (HOOK + 'body = "{Rule}"', 'did you mean "rule"?'),
         ('[action.a]\nkind = "append"\npath = "{rule}.log"', "`path` is no template"),
         (HOOK + 'body = "{it}"\n' + RULE + 'when = "a"\nresolved = "hook"', "needs a `for_each`"),
     ],
@@ -49,6 +51,8 @@ def test_what_cannot_work_is_warned_of(tmp_path, text, warning):
 def test_what_can_work_is_not(tmp_path):
     rule = 'when = "it and home.z.door and home.all.a.b"\nfor_each = "home.z.*"'
     assert not warnings(HOOK + RULE + rule, tmp_path)
+    keys = 'body = "{store} {temp} {state}"\n'
+    assert not warnings(HOOK + keys + RULE + 'when = "store"', tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 
 from msgspec.structs import asdict
 
+from shoal.decide.expression import Expression
 from shoal.decide.policy import Rule
 from shoal.decide.scope import IT, IT_KEY
 from shoal.decide.template import Template
 from shoald.config import Config
 from shoald.fields import nearest
+from shoald.kinds.action.set import SetAction
 from shoald.pipeline._silent_rules import GLOB, Captures, unwritten
 from shoald.pipeline.settings import Delivery
 
@@ -28,7 +32,7 @@ def idle_fields(
         for why in _of_rule(rule, config, deliveries, captures):
             yield f"rule {rule.name}: {why}"
     for name, delivery in deliveries.items():
-        yield from (f"action.{name}: {why}" for why in _of_action(delivery, captures))
+        yield from (f"action.{name}: {why}" for why in _of_action(delivery, config, captures))
         if (other := delivery.action.on_failure) and _reads_it(deliveries[other]):
             yield f"action.{name}: {other} reads `it`, which it does not have as an `on_failure`"
 
@@ -61,17 +65,36 @@ def _of_rule(
             yield f"the action {name} reads `it`, which needs a `for_each` or a `by`"
 
 
-def _of_action(delivery: Delivery, captures: Captures) -> Iterator[str]:
+def _of_action(delivery: Delivery, config: Config, captures: Captures) -> Iterator[str]:
     parameters = (delivery.action.schema or {}).get("properties", {})
     for key in sorted(_keys(delivery) - RECORD_FIELDS - parameters.keys()):
         if hint := nearest(key, parameters):
             yield f"it has no parameter {key}, so that is read as a key{hint}"
+        elif (field := _field_like(key)) and not _is_known(key, config):
+            yield f'a decision has no field {key}, so it is read as a key; did you mean "{field}"?'
         yield from unwritten(key, captures)
     filled = {re.split(r"[.\[]", place)[0] for place in delivery.action.templates()}
     filled.add("parameters")  # whose descriptions are the user's prose
     for field, value in asdict(delivery.action).items():
         if field not in filled and (found := _FIELD.search(str(value))):
             yield f"`{field}` is no template, so {found[0]} stays as it is"
+
+
+def _field_like(key: str) -> str | None:
+    if "." in key or key in (IT, IT_KEY):
+        return None
+    return next(iter(get_close_matches(key.lower(), RECORD_FIELDS, n=1, cutoff=0.75)), None)
+
+
+def _is_known(key: str, config: Config) -> bool:
+    """Whether the config names the key elsewhere than in an action's template."""
+    patterns = {*config.capture, *config.board.persist}
+    for action in config.action.values():
+        patterns.add(action.key if isinstance(action, SetAction) else action.result or "")
+    for rule in config.rule:
+        patterns.update(rule.triggers, rule.context, rule.attach, [rule.for_each or ""])
+        patterns.update(*(Expression(e).keys for e in (rule.when, rule.clear, rule.by) if e))
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _keys(delivery: Delivery) -> set[str]:
