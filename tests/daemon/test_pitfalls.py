@@ -16,6 +16,7 @@ ESCALATE = 'escalate = { after = "15m", action = "page" }\n'
 SHARE = 'count_over(log, "2m") >= 2 and count_over(log > 0, "2m") / count_over(log, "2m") > 0.5'
 LATE = 'age(export) > "6h"'
 PERSIST = '[board]\npersist = ["exp*"]\n'
+CERT = '[capture.cert]\nkind = "command"\nargv = ["true"]\nevery = "1h"\n'
 ACCESS = """[capture.log]
 kind = "tail"
 path = "a.log"
@@ -53,6 +54,9 @@ def digest(at):
             "never told: add escalate",
             FIX + rule("x", action="fix", repeat="5m", resolved="page") + ESCALATE,
         ),
+        (CERT + rule('cert["time"] - now() < 14'), '"14d"', CERT + rule('cert - now() < "14d"')),
+        (CERT + rule("2 < age(cert)"), '"2h"', CERT + rule("2 < age(x) or cert - now() < 0")),
+        (rule('time_until(x, 9, "1h") < 4'), '"4h"', rule('time_until(x, 9, "1m") < 4')),
         (rule(LATE), r'add persist = \["export"\]', PERSIST + rule(LATE)),
         (
             PERSIST + rule(LATE, schedule="0 3 * * *"),

@@ -12,6 +12,7 @@ from shoal.units import parse_duration
 from shoald.config import Config
 
 _MORNING_MINUTES = 180  # a digest this soon after quiet hours is meant to sum up the night
+_SMALL_NUMBER = 100  # of days, hours or minutes
 
 
 def of_rule(rule: Rule, config: Config) -> Iterator[str]:
@@ -19,6 +20,7 @@ def of_rule(rule: Rule, config: Config) -> Iterator[str]:
     yield from _of_exhausted(rule, config)
     yield from _of_share(rule, when)
     yield from _of_ages(rule, when, config)
+    yield from _of_units(when, config)
 
 
 def of_governor(config: Config) -> Iterator[str]:
@@ -136,3 +138,33 @@ def _age_limits(when: ast.expr) -> Iterator[tuple[str, float]]:
             ):
                 with suppress(ValueError):
                     yield ast.unparse(key), parse_duration(limit)
+
+
+def _of_units(when: ast.expr, config: Config) -> Iterator[str]:
+    """A small bare number, as seconds, that is finer than what it is compared with can tell."""
+    for node in ast.walk(when):
+        match node:
+            case ast.Compare(time, [_], [ast.Constant(int(n) | float(n))]) | ast.Compare(
+                ast.Constant(int(n) | float(n)), [_], [time]
+            ) if 0 < n <= _SMALL_NUMBER and n < _resolution(time, config):
+                yield (
+                    f"{ast.unparse(time)} is in seconds, and is compared with {n}: "
+                    f'write the unit, as in "{n}d", "{n}h" or "{n}s"'
+                )
+
+
+def _resolution(time: ast.expr, config: Config) -> float:
+    """About the fewest seconds that it can tell apart, or 0 if that is unknown or it is no time."""
+    match time:
+        case ast.Call(ast.Name("time_until"), [_, _, ast.Constant(str(window))]):
+            return parse_duration(window) / 100
+        case (
+            ast.Call(ast.Name("age"), [read])
+            | ast.BinOp(read, ast.Sub(), ast.Call(ast.Name("now")))
+            | ast.BinOp(ast.Call(ast.Name("now")), ast.Sub(), read)
+        ):
+            while isinstance(read, ast.Subscript | ast.Attribute):
+                read = read.value
+            capture = config.capture.get(read.id) if isinstance(read, ast.Name) else None
+            return getattr(capture, "every", None) or 0.0
+    return 0.0
