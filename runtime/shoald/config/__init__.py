@@ -58,8 +58,10 @@ class ConfigFile(ConfigTable, frozen=True, kw_only=True):
     no-break space.
 
     `${VAR}` in a string is replaced from the environment, once, and `$${VAR}` stands for the text
-    `${VAR}`. A number can come that way too, as in `workers = "${WORKERS}"`. A reload reads the
-    file again, but not the environment: restart the daemon to change a secret.
+    `${VAR}`. A number can come that way too, as in `workers = "${WORKERS}"`. What the
+    environment lacks is taken from the `NAME=value` lines of `box.env`, beside `box.toml`. A reload
+    reads both files again, but not the environment. The systemd unit puts `box.env` in the
+    environment, so there it takes a restart to change a secret.
 
     Each such value, and the LLM's key, is a secret. Wherever it would appear in a log line, an
     alert or an error, also in your programs' output, `${VAR}` appears instead. Quoted and
