@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from shoal import ShoalError
+from shoal.decide.explain import explain
 from shoald.cli.why import ack, mute, why
 from shoald.config import ConfigError
 from shoald.process.capture_keys import failing_key
@@ -156,12 +157,30 @@ def test_mute_ack_and_why_take_the_same_names(board, tmp_path):
         )
         assert "plain has no `by`" in shoal(mute, "plain:img.example")
         assert shoal(mute, "*:img.example") == '"*:img.example" is muted for 1d\n'
-        assert "has no mute of its own" in shoal(mute, "errors", "img.example", "--off")
+        for topic in "errors:img.example", "img.example":
+            assert shoal(mute, topic, "--off").startswith(
+                f'"{topic}" has no mute of its own to lift; still muted: "*:img.example"'
+            )
         said = shoal(why, "errors", "img.example")
         assert '"*:img.example" is muted' in said and "api.example" not in said
         assert "errors for gone is not firing: it holds no such value" in shoal(why, "errors:gone")
         assert shoal(why, "*:api.example").count("for api.example is firing") == 2
         assert shoal(ack, "*:api.example").count("is acknowledged") == 2
+        assert shoal(mute, "*:img.example", "--off").startswith('"*:img.example" is unmuted')
         board.set(failing_key("log"), {"message": "no line fits", "time": 0.0})
         assert "the capture log is failing: no line fits" in shoal(why, "errors")
         assert "failing" not in shoal(why, "plain")
+
+
+@pytest.mark.parametrize(
+    ("when", "said"),
+    [
+        ('app["severity"] == "error"', 'app has no field "severity"; it has level, user'),
+        ('count_over(app["levl"] == 1, "1m") > 0', 'did you mean "level"?'),
+        ('key("app")["user"]["name"]', 'has no field "name"; it has id'),
+    ],
+)
+def test_why_names_a_field_that_is_missing(when, said):
+    run = Driver(rule(when)).set(0, app={"level": "error", "user": {"id": 1}})
+    why = explain(run.engine, next(run.engine.instances()))["why"]
+    assert [said in line for line in why if "no field" in line] == [True]

@@ -276,13 +276,9 @@ def mute(
     from shoald.queries import rules
 
     board, seconds = open_board(board_name), 0.0 if off else seconds
-    topic, warning = f"{topic}:{value}" if value else topic, None
-    muted = [each["topic"] or "everything" for each in rules.holds(board) if each["kind"] == "mute"]
-    if topic and not off:
-        warning = rules.check_topic(board, topic)
-    elif topic and topic not in muted:
-        warning = f'"{topic}" has no mute of its own; these do: {", ".join(muted) or "none"}'
-    if warning:
+    topic = f"{topic}:{value}" if value else topic
+    if topic and not off and (warning := rules.check_topic(board, topic)):
         click.echo(printable(f"shoal: warning: {warning}"), err=True)
+    effect = rules.mute_effect(board, topic, seconds)
     rule_client.mute(board, topic, seconds)
-    _print([rules.confirmed(board, rules.mute_effect(board, topic, seconds))])
+    _print([rules.confirmed(board, effect)])

@@ -172,8 +172,9 @@ class RuleRoutes:
         """Mute a topic, a rule or everything, and get the `effect` in words. 0 seconds lifts it."""
         board, topic, seconds = self._board, given.topic, given.seconds
         warning = topic and seconds and rules.check_topic(board, topic)
+        effect = rules.mute_effect(board, topic, seconds)
         rule_client.mute(board, topic, seconds)
-        answer: Record = self._effect(rules.mute_effect(board, topic, seconds))
+        answer: Record = self._effect(effect)
         return answer | {"warnings": [warning]} if warning else answer
 
     def approvals(self) -> object:

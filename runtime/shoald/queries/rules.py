@@ -152,9 +152,13 @@ def check_topic(board: Board, topic: str) -> str | None:
 
 
 def mute_effect(board: Board, topic: str | None, seconds: float) -> str:
+    """Ask before the command is sent, since the answer depends on the mutes in force."""
     what = f'"{topic}"' if topic else "everything"
     if not seconds:
-        return f"{what} is unmuted"
+        muted = [each["topic"] for each in holds(board) if each["kind"] == "mute" and topic]
+        effect = "is unmuted" if not topic or topic in muted else "has no mute of its own to lift"
+        left = [f'"{each}"' if each else "everything" for each in muted if each != topic]
+        return f"{what} {effect}" + f"; still muted: {', '.join(left[:LISTED])}" * bool(left)
     policy = rule_client.running_policy(board)
     meant = {(topic or "").partition(":")[0]}
     meant |= {r.name for r in policy.rules if EVERY_RULE in meant and (r.by or r.for_each)}

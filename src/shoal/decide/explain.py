@@ -1,5 +1,8 @@
 """Why a rule is, or is not, firing now."""
 
+import ast
+from difflib import get_close_matches
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -11,7 +14,7 @@ from shoal.decide.governor import NoticeHold
 from shoal.decide.instance import CLEARED, ESCALATION, Firing, RuleInstance
 from shoal.decide.notice import abridged, compose, standalone
 from shoal.decide.policy import DIGEST
-from shoal.decide.scope import UNKNOWN
+from shoal.decide.scope import IT, UNKNOWN
 from shoal.time_limit import time_limited
 from shoal.units import format_duration
 
@@ -65,9 +68,41 @@ def _doubts(instance: RuleInstance) -> list[str]:
         for key, cached in sorted(instance.cached_keys.items())
         if cached.is_aged and not cached.exists
     ]
+    found += _missing_fields(instance)
     if error := instance.failed_reading():
         found.append(f"the latest run failed, so nothing clears until one works: {error}")
     return found
+
+
+def _missing_fields(instance: RuleInstance) -> list[str]:
+    """The fields that `when` and `clear` read, and that the latest value of their key lacks."""
+    found, compiled = [], instance.compiled
+    trees = [each.tree for each in (compiled.when, compiled.clear) if each]
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        match node:
+            case ast.Subscript(whole, ast.Constant(str(field))):
+                if isinstance(table := _value_of(whole, instance), dict) and field not in table:
+                    names = [str(name)[:100] for name in islice(table, 1000)]
+                    hint = f"it has {', '.join(names[:12]) or 'none'}" + ", …" * (len(names) > 12)
+                    if near := get_close_matches(field, names, n=1):
+                        hint = f'did you mean "{near[0]}"?'
+                    found.append(f'the latest {ast.unparse(whole)} has no field "{field}"; {hint}')
+    return list(dict.fromkeys(found))
+
+
+def _value_of(node: ast.expr, instance: RuleInstance) -> Any:
+    """Of a key, or of a field within one. Anything else gives None."""
+    match node:
+        case ast.Subscript(whole, ast.Constant(str(field))):
+            table = _value_of(whole, instance)
+            return table.get(field) if isinstance(table, dict) else None
+        case ast.Call(ast.Name("key"), [ast.Constant(str(key))]):
+            cached = instance.cached_keys.get(key)
+        case ast.Name(name) if name == IT:
+            cached = instance.it
+        case _:
+            cached = instance.cached_keys.get(ast.unparse(node))
+    return cached.value if cached else None
 
 
 def _occasions(engine: Engine, instance: RuleInstance) -> list[str]:
