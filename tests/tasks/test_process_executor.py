@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import pytest
 
-from shoal import Executor
+from shoal import BoardFull, Executor
 from tests.support import eventually
 
 state = None
@@ -278,3 +278,17 @@ def test_a_submission_cut_short_by_ctrl_c_does_not_hold_up_shutdown(monkeypatch)
         eventually(lambda: not pool._pool._thread.is_alive())
     finally:
         pool.kill_workers()
+
+
+def test_a_board_too_full_for_a_call_breaks_the_pool_and_hangs_nobody(monkeypatch):
+    def full(*_):
+        raise BoardFull("no room")
+
+    with Executor(1) as pool:
+        assert pool.submit(abs, -1).result() == 1
+        monkeypatch.setattr("shoal.executor._calls.send", full)
+        monkeypatch.setattr("shoal.executor._calls.send_again", full)
+        with pytest.raises(BrokenProcessPool, match="no room"):
+            pool.submit(abs, -2).result(timeout=20)
+        with pytest.raises(BrokenProcessPool, match="no room"):
+            pool.submit(abs, -3)

@@ -226,6 +226,8 @@ class ProcessPool:
             if future.number % BULK == 0 and len(self._sent) > BULK:
                 self._board.set("bulk", None, ttl=BULK_SECONDS)
             _calls.send(self._board, *call)
+        except BoardFull as error:  # workers take calls in order, and would wait for this one
+            self._broken = self._broken or f"a call could not be sent: {error}"
         except BaseException:  # Ctrl-C: `shutdown` would wait for ever for a call that nobody has
             self._board.transact(partial(_calls.send_again, *call))
             raise
@@ -283,7 +285,8 @@ class ProcessPool:
             self._backlog.clear()
         for future in unfinished:
             future.set_exception(BrokenProcessPool(self._broken))
-        self._board.transact(_calls.stop)
+        with suppress(BoardFull):  # which has broken the pool, so its workers are terminated
+            self._board.transact(_calls.stop)
         for process in self.processes.values():
             if self._broken:
                 process.terminate()
