@@ -14,6 +14,7 @@ from shoal.errors import BoardFull
 from shoald.kinds.capture import _backpressure, _bookmark, _lines, tail
 from shoald.kinds.capture._decoding import MAX_LINE_BYTES
 from shoald.kinds.capture._lines import read_log
+from shoald.observer.overview import health
 from shoald.process import rule_keys
 from shoald.process.capture_keys import failing_captures
 from tests.board.processes import output_of, python, unshare
@@ -324,6 +325,16 @@ def test_a_bookmark_of_format_1_resumes(run, log, board):
     run(TAIL).expect(["unread"])
 
 
+def test_a_log_that_format_1_waited_for_is_still_awaited(run, log, board, monkeypatch):
+    monkeypatch.setattr(tail, "_MISSING_SECONDS", 0.1)
+    log.unlink()
+    board.set("shoal.capture.x.position", [1, zlib.crc32(f"tail {log}".encode()), []])
+    running = run(TAIL)
+    assert eventually(lambda: failing_captures(board))["x"]["is_awaited"]
+    log.write_text("first\n")
+    running.expect(["first"])
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_is_read_live_and_resumed(run, log, encoding):
     append(log, "\ufeffold\r\n".encode(encoding))
@@ -447,7 +458,8 @@ def test_a_log_that_stays_missing_is_heard_of_until_it_is_back(run, board, log, 
     running = run(TAIL)
     log.rename(log.with_name("away")) if fate == "moved" else log.unlink(missing_ok=True)
     assert str(log) in eventually(running.alerts)[0]
-    assert failing_captures(board)["x"]["is_awaited"] == (fate == "never made")
+    board.set("shoal.daemon", {"state": "running"})
+    assert health(board, {}) == ("healthy" if fate == "never made" else "degraded")
     running.stop()
     board.delete("shoal.capture.x.missing")  # as the end of its process would
     running.start()
