@@ -9,6 +9,7 @@ from types import SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from shoal.board import convert
+from shoal.tasks.task import TaskFailed
 
 
 def annotations_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -28,14 +29,15 @@ def converter(annotation: Any, where: str) -> Callable[[Any], Any]:
     return lambda value: convert(value, annotation, where)
 
 
-def without_futures(annotation: Any) -> Any:
+def without_futures(annotation: Any, may_fail: bool) -> Any:
     """A task's type of result, from its handler's: list[int] for list[Future[int]]."""
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if isinstance(origin, type) and issubclass(origin, Future):
-        return without_futures(arguments[0]) if arguments else Any
+        result = without_futures(arguments[0], may_fail) if arguments else Any
+        return Union[result, TaskFailed] if may_fail and result is not Any else result  # noqa: UP007
     if arguments and origin in (list, tuple, dict):
-        return origin[tuple(map(without_futures, arguments))]
+        return origin[tuple(without_futures(each, may_fail) for each in arguments)]
     if origin in (Union, UnionType):
-        members = [without_futures(member) for member in arguments]
+        members = [without_futures(member, may_fail) for member in arguments]
         return Any if Any in members else reduce(or_, members)
     return annotation

@@ -8,7 +8,7 @@ from shoal.tasks._failure import Failure
 from shoal.tasks._gather import places
 from shoal.tasks._retention import is_held, retain, unpin
 from shoal.tasks.keys import SHARDS, Keys, slug
-from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord, attempt_of
+from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord, attempt_of, keeps_failures
 from shoal.tasks.worker_info import name_of
 
 
@@ -29,6 +29,8 @@ def end_with_result(
 
 def end_if_dependency_failed(tx: Transaction, keys: Keys, record: TaskRecord) -> bool:
     """End the task as a dependency did, if one has failed or was cancelled."""
+    if keeps_failures(record):  # It has run, so the dependencies of its own are done.
+        return False
     for values in tx.get_many([keys.done(parent) for parent in record.after or ()]).values():
         if (parent := TaskRecord(*values)).state != "done":
             why = _failure_from(record, parent)

@@ -5,6 +5,7 @@ It is stored as a tree whose nodes are ["task", id], ["value", value], ["list", 
 """
 
 from collections.abc import Callable, Iterator
+from types import CoroutineType
 from typing import Any
 
 Tree = list[Any]
@@ -27,9 +28,29 @@ class ResultOfTask:
         raise NotImplementedError
 
 
+class KeepingFailures:
+    """What a function with `return_exceptions` returned, if it has futures in it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def keeping_failures(value: Any) -> Any:
+    """Mark what a function returned, or what its coroutine is going to return."""
+
+    async def when_awaited() -> Any:
+        return keeping_failures(await value)
+
+    if type(value) is CoroutineType:
+        return when_awaited()
+    return KeepingFailures(value) if any(futures_in(value)) else value
+
+
 def futures_in(value: Any) -> Iterator[ResultOfTask]:
     if isinstance(value, ResultOfTask):
         yield value
+    elif type(value) is KeepingFailures:
+        yield from futures_in(value.value)
     elif type(value) in (list, tuple, dict):
         for member in value.values() if type(value) is dict else value:
             yield from futures_in(member)

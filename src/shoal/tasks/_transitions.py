@@ -16,6 +16,7 @@ bus's reserve, so a task can end on a full board.
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -30,12 +31,12 @@ from shoal.tasks._endings import end_attempt, end_if_dependency_failed, end_with
 from shoal.tasks._eviction import ResultsHeld
 from shoal.tasks._failure import Failure
 from shoal.tasks._fleet_interface import Deferred
-from shoal.tasks._gather import ResultOfTask, Tree, assemble, tree_of
+from shoal.tasks._gather import KeepingFailures, ResultOfTask, Tree, assemble, tree_of
 from shoal.tasks._retention import is_held, pin
 from shoal.tasks.keys import slug
-from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord
+from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord, failure_of, keeps_failures
 from shoal.tasks.store import Fence, Store, Update, check_fence
-from shoal.tasks.task import LeaseLost, Task, UnknownTask
+from shoal.tasks.task import LeaseLost, Task, TaskFailed, UnknownTask
 from shoal.tasks.worker_info import WorkerInfo
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -134,6 +135,8 @@ class Transitions:
     def defer(self, record: TaskRecord, result: Any) -> None:
         """Give up the lease of a task whose `result` has futures in it, and wait for those."""
         keys, name = self._keys, record.name
+        if keeps := isinstance(result, KeepingFailures):
+            result = result.value
 
         def defer(tx: Transaction) -> Sequence[TaskRecord]:
             waiting = self._leased(tx, record.id, record.revision)
@@ -145,11 +148,14 @@ class Transitions:
                 if tx.get_many((keys.open_ + slug(future.id), keys.done(future.id))):
                     children[future.id] = None
                     return ["task", future.id]
-                return ["value", future.result(0)]  # It was read, and has since been evicted.
+                # It was read, and has since been evicted.
+                return ["value", _outcome(future) if keeps else future.result(0)]
 
             tree, before = tree_of(result, leaf), waiting.after or ()
             waiting.state, waiting.cpu = "ready", record.cpu
-            waiting.after, waiting.gather = [*before, *children], (len(before), encode(tree))
+            gather = len(before), encode(tree)
+            waiting.after = [*before, *children]
+            waiting.gather = (*gather, True) if keeps else gather
             CycleFinder(keys).refuse(tx, {waiting.id: waiting}, [waiting])
             pin(tx, keys, children, time.time())
             tx.delete(keys.lease_ + name)
@@ -359,13 +365,16 @@ class Transitions:
         keys, name = self._keys, slug(record.id)
         record.name, gather, names = name, record.gather, [*map(slug, record.children)]
         if len(self._store.board.get_many([keys.done_ + each for each in names])) < len(names):
-            return
+            return self._wait_again(record)
         found = self._store.board.get_many([p + n for n in names for p in (keys.done_, keys.blob_)])
         if not all(keys.done_ + each in found for each in names):
-            return
+            return self._wait_again(record)
 
         def result_of(child: str) -> Any:
             if not (result := self._result_in(found, slug(child))):
+                ended = TaskRecord(*found[keys.done(child)])
+                if ended.state != "done" and keeps_failures(record):
+                    return failure_of(ended, with_traceback=False)  # Thousands might not fit.
                 raise LookupError(f"the result of {child} was dropped or deleted from the board")
             return decode(result, opaque=True)
 
@@ -390,6 +399,21 @@ class Transitions:
             why = Failure(f"its result cannot be stored: {error}")
             for failed in self._store.commit(partial(finish, why), ending=True):
                 self._follow_up(failed, "failed")
+
+    def _wait_again(self, record: TaskRecord) -> None:
+        """A failed child may be running afresh, after views have counted it as ended.
+
+        Writing the task as it is has each view work out again what it waits for.
+        """
+        key = self._keys.open_ + record.name
+
+        def rewrite(tx: Transaction) -> None:
+            if (values := tx.get(key)) and keeps_failures(TaskRecord(*values)):
+                tx.set(key, values)
+                tx.set(self._keys.bell, None)
+
+        if keeps_failures(record):
+            self._store.transact(rewrite)
 
     def _follow_up(self, record: TaskRecord, outcome: str | None) -> None:
         """Tidy up after a step. No task is lost if a kill or a full board cuts this short."""
@@ -417,6 +441,16 @@ class Transitions:
             if same_attempt and done.digest == record.digest:
                 return ()
         raise lease_lost(record.id)
+
+
+def _outcome(future: ResultOfTask) -> Any:
+    """The result of a future that has ended, or its failure."""
+    try:
+        return future.result(0)
+    except TaskFailed as failure:
+        return failure
+    except CancelledError:
+        return TaskFailed(future.id, "cancelled", CANCELLED)
 
 
 def _has_version(tx: Transaction, key: str, version: int) -> bool:

@@ -17,7 +17,7 @@ from shoal.tasks._fleet_interface import Scheduler
 from shoal.tasks._groups import TaskGroups
 from shoal.tasks._transitions import Transitions
 from shoal.tasks.keys import slug
-from shoal.tasks.record import TaskRecord
+from shoal.tasks.record import TaskRecord, keeps_failures
 from shoal.tasks.store import RETRY_SECONDS, TRANSIENT_ERRORS, Store, TransientErrorLog
 
 PROBE_SECONDS = 0.25
@@ -247,13 +247,17 @@ class TaskView:
         self._closed = set()
         for values in found.values():
             parent = TaskRecord(*values)
-            if parent.state != "done":
-                self._to_settle |= {
-                    key: self.records[key].id for key in self._dependents[parent.id]
-                }
-                continue
-            self._unknown.remove(parent.id)
-            for key in self._dependents.pop(parent.id):
+            dependents = self._dependents[parent.id]
+            if parent.state == "done":
+                unblocked = dependents
+            else:
+                unblocked = {key for key in dependents if keeps_failures(self.records[key])}
+                dependents -= unblocked
+                self._to_settle |= {key: self.records[key].id for key in dependents}
+            if parent.state == "done" or not dependents:
+                self._unknown.remove(parent.id)
+                del self._dependents[parent.id]
+            for key in unblocked:
                 record = self.records[key]
                 record.ready_at = max(record.ready_at, min(parent.ended or 0.0, time.time()))
                 self.blocked[key].remove(parent.id)

@@ -32,6 +32,7 @@ from shoal.tasks.function import (
     Key,
     P,
     R,
+    ReturnExceptionsDecorator,
     TaskDecorator,
     TaskFunction,
     TaskOptions,
@@ -176,12 +177,17 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
     ) -> TaskDecorator: ...
     @overload
     def task(
+        self, /, *, return_exceptions: bool, kind: str | None = None, **options: Unpack[TaskOptions]
+    ) -> ReturnExceptionsDecorator: ...
+    @overload
+    def task(
         self,
         /,
         *,
         batch: int,
         wait: float | str = 0.0,
         kind: str | None = None,
+        return_exceptions: bool = False,
         **options: Unpack[TaskOptions],
     ) -> BatchDecorator: ...
     def task(
@@ -192,6 +198,7 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
         kind: str | None = None,
         batch: int | None = None,
         wait: float | str = 0.0,
+        return_exceptions: bool = False,
         **options: Unpack[TaskOptions],
     ) -> Any:
         """Decorate a function, so that it has `submit` and a `Worker` can run it.
@@ -211,6 +218,11 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
         `max_tasks` never refuses. If it runs again, a call with the same arguments is the same
         child, and runs again only if it failed or was cancelled. But `Retry` forgets the children
         whose results the function has read, and those that they came after, so it can poll.
+
+        If it returns futures and one fails, its task fails and the others are cancelled. With
+        `return_exceptions` it waits for them all, and a `TaskFailed` takes the place of each that
+        failed or was cancelled. JSON shows that as {"type": "shoal.TaskFailed", "data": {"reason":
+        ...}}. The traceback stays with the child: see `status(failure.task_id)`.
         """
         if wait and batch is None:
             raise TypeError("wait= is how long to collect a batch, so it needs batch=")
@@ -219,8 +231,8 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
             if not callable(function):
                 raise TypeError(f"@bus.task takes a function, or keywords: not {function!r:.80}")
             if batch is None:
-                return TaskFunction(self, function, kind, options)
-            return BatchFunction(self, function, kind, options, batch, wait)
+                return TaskFunction(self, function, kind, options, return_exceptions)
+            return BatchFunction(self, function, kind, options, return_exceptions, batch, wait)
 
         return decorate if function is None else decorate(function)
 

@@ -27,9 +27,10 @@ from typing import (
 from shoal.tasks._annotations import annotations_of, converter, without_futures
 from shoal.tasks._calls import tracking_children
 from shoal.tasks._future import TaskFuture
+from shoal.tasks._gather import keeping_failures
 from shoal.tasks._validation import duration, number
 from shoal.tasks.options import new_record
-from shoal.tasks.task import InvalidTask, Permanent, Retry, Task
+from shoal.tasks.task import InvalidTask, Permanent, Retry, Task, TaskFailed
 
 if TYPE_CHECKING:
     from shoal.tasks.bus import TaskBus
@@ -69,13 +70,19 @@ class BoundFunction:
     """A function, its kind, and the bus and options with which it is submitted."""
 
     def __init__(
-        self, bus: "TaskBus", function: Callable[..., Any], kind: str | None, options: TaskOptions
+        self,
+        bus: "TaskBus",
+        function: Callable[..., Any],
+        kind: str | None,
+        options: TaskOptions,
+        return_exceptions: bool,
     ) -> None:
         update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self.bus = bus
         self.function = function
         self.kind: str = function.__name__ if kind is None else kind
         self.is_async = inspect.iscoroutinefunction(function)
+        self._return_exceptions = return_exceptions
         self._signature = inspect.signature(function)
         self._options = self._checked(options)
 
@@ -152,11 +159,17 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
         if self.is_async:
             return self._call_async(task, call)
         with tracking_children(task):
-            return self.function(*call.args, **call.kwargs)
+            return self._run(*call.args, **call.kwargs)
 
     async def _call_async(self, task: Task, call: inspect.BoundArguments) -> Any:
         with tracking_children(task):
-            return await self.function(*call.args, **call.kwargs)
+            return await self._run(*call.args, **call.kwargs)
+
+    @cached_property
+    def _run(self) -> Callable[..., Any]:
+        if not self._return_exceptions:
+            return self.function
+        return lambda *args, **kwargs: keeping_failures(self.function(*args, **kwargs))
 
     @cached_property
     def _converters(self) -> dict[str, Callable[[Any], Any]]:
@@ -172,7 +185,8 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
 
     @cached_property
     def _convert_result(self) -> Callable[[Any], Any]:
-        return converter(without_futures(self._annotations.get("return", Any)), "the result")
+        returned = self._annotations.get("return", Any)
+        return converter(without_futures(returned, self._return_exceptions), "the result")
 
 
 class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
@@ -184,10 +198,11 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
         function: Callable[..., Any],
         kind: str | None,
         options: TaskOptions,
+        return_exceptions: bool,
         batch: int,
         wait: float | str,
     ) -> None:
-        super().__init__(bus, function, kind, options)
+        super().__init__(bus, function, kind, options, return_exceptions)
         if type(batch) is not int or not 1 <= batch <= LARGEST_BATCH:
             raise InvalidTask(f"batch must be from 1 to {LARGEST_BATCH:,}, not {batch!r}")
         try:
@@ -265,7 +280,7 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
         if isinstance(results, Iterable) and not isinstance(results, str | bytes | Mapping):
             results = list(results)
             if len(results) == count:
-                return list(results)
+                return list(map(keeping_failures, results) if self._return_exceptions else results)
             returned = f"{len(results)} results"
         else:
             returned = f"a {type(results).__name__}"
@@ -278,7 +293,8 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
 
     @cached_property
     def _convert_result(self) -> Callable[[Any], Any]:
-        return converter(without_futures(_member(self._annotations.get("return"))), "the result")
+        returned = _member(self._annotations.get("return"))
+        return converter(without_futures(returned, self._return_exceptions), "the result")
 
 
 class TaskDecorator(Protocol):
@@ -300,6 +316,19 @@ class TaskDecorator(Protocol):
     ) -> TaskFunction[P, dict[Key, R], dict[Key, TaskFuture[R]]]: ...
     @overload
     def __call__(self, function: Callable[P, R]) -> TaskFunction[P, R, R]: ...
+
+
+class ReturnExceptionsDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, list[TaskFuture[R]]]
+    ) -> TaskFunction[P, list[R | TaskFailed], list[TaskFuture[R]]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[P, dict[Key, TaskFuture[R]]]
+    ) -> TaskFunction[P, dict[Key, R | TaskFailed], dict[Key, TaskFuture[R]]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R]) -> TaskFunction[P, Any, R]: ...
 
 
 class BatchDecorator(Protocol):

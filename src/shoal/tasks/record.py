@@ -19,11 +19,21 @@ def is_expired(t: TaskRecord) -> bool:
     return t.state == "failed" and t.error == DEADLINE_PASSED and t.exception is None
 
 
+def keeps_failures(t: TaskRecord) -> bool:
+    """Whether it waits for all its children, however they end. A third item of `gather` says so."""
+    return t.gather is not None and len(t.gather) > 2
+
+
+def failure_of(t: TaskRecord, with_traceback: bool = True) -> TaskFailed:
+    failure = DeadlinePassed if is_expired(t) else TaskFailed
+    traceback = t.traceback if with_traceback else None
+    return failure(t.id, t.state, t.error or "", t.exception, traceback)
+
+
 def result_of(t: TaskRecord) -> Any:
     """The result of a finished task that was read with its blob, or the reason that it has none."""
     if t.state != "done":
-        failure = DeadlinePassed if is_expired(t) else TaskFailed
-        raise failure(t.id, t.state, t.error or "", t.exception, t.traceback)
+        raise failure_of(t)
     if not (encoded := t.result or t.blob):
         raise ResultDropped(t.id)
     return decode(encoded)

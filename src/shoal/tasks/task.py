@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from shoal.board import register_serializer
 from shoal.errors import ShoalError
 
 STATES = ("waiting", "ready", "running", "done", "failed", "cancelled", "stuck")
@@ -121,6 +122,16 @@ class TaskFailed(ShoalError):
 
 class DeadlinePassed(TaskFailed):
     """The task was not done by its `deadline`."""
+
+
+def _fields(failure: TaskFailed) -> dict[str, Any]:
+    names = "task_id", "state", "reason", "exception", "traceback"
+    return {name: getattr(failure, name) for name in names}
+
+
+# A result may hold these, with `return_exceptions`. Their names are part of the stored format.
+register_serializer(TaskFailed, _fields, lambda d: TaskFailed(**d), "shoal.TaskFailed")
+register_serializer(DeadlinePassed, _fields, lambda d: DeadlinePassed(**d), "shoal.DeadlinePassed")
 
 
 class UnknownTask(ShoalError, KeyError):
