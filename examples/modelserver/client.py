@@ -19,7 +19,7 @@ async def request(text: str) -> tuple[int, object]:
     except DeadlinePassed:
         return 504, "the model took too long"
     except TaskFailed as failure:
-        return 422, failure.reason
+        return 422 if failure.permanent else 503, failure.reason
 
 
 async def main() -> None:

@@ -99,6 +99,28 @@ def test_a_failure_is_remembered_but_a_passed_deadline_is_not(bus, fronts):
         fronts[0].options(deadline=5)
 
 
+class BadImage(Permanent):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("outcome", "sticks"), [(MemoryError(), False), (object(), False), (BadImage(), True)]
+)
+def test_only_a_permanent_failure_is_served_again(bus, working, outcome, sticks):
+    outcomes = [outcome, 1]
+
+    @bus.task(id="a", attempts=1)
+    def embed(image: bytes):
+        if isinstance(result := outcomes.pop(0), Exception):
+            raise result
+        return result
+
+    working([embed])
+    assert embed.submit(b"").exception(20).permanent == sticks
+    assert bool(embed.submit(b"").exception(20)) == sticks == bool(outcomes)
+    assert embed.options(id="b").submit("text").exception(20).permanent
+
+
 def test_a_shared_task_has_its_callers_highest_priority(bus, fronts):
     bus.submit("echo", priority=5)
     for priority in 0, 10, 1:

@@ -24,7 +24,7 @@ from shoal.tasks._cycles import CycleFinder
 from shoal.tasks._future import SharedCall, TaskFuture
 from shoal.tasks._submission import TaskSubmitter
 from shoal.tasks.keys import slug
-from shoal.tasks.record import TaskRecord, is_expired
+from shoal.tasks.record import TaskRecord, is_permanent
 from shoal.tasks.store import TRANSIENT_ERRORS
 from shoal.tasks.task import Retry, Task, running_task
 
@@ -150,7 +150,7 @@ class CallSubmitter:
             old = TaskRecord(*values)
             if old.state == "done":
                 return old.spilled and keys.blob_ + name not in reader  # Its result was dropped.
-            return reruns_failed or old.state == "cancelled" or is_expired(old)
+            return reruns_failed or not is_permanent(old)
 
         def open_afresh(tx: Transaction) -> Sequence[TaskRecord]:
             old = tx.get(keys.done_ + name)

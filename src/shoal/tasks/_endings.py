@@ -8,7 +8,15 @@ from shoal.tasks._failure import Failure
 from shoal.tasks._gather import places
 from shoal.tasks._retention import is_held, retain, unpin
 from shoal.tasks.keys import SHARDS, Keys, slug
-from shoal.tasks.record import CANCELLED, DEADLINE_PASSED, TaskRecord, attempt_of, keeps_failures
+from shoal.tasks.record import (
+    CANCELLED,
+    DEADLINE_PASSED,
+    EVERY_WORKER,
+    TaskRecord,
+    attempt_of,
+    is_permanent,
+    keeps_failures,
+)
 from shoal.tasks.worker_info import name_of
 
 
@@ -53,7 +61,7 @@ def end_attempt(
     started = record.started if record.state == "running" else None
     tx.delete(keys.lease_ + name)
     if error is not None:
-        record.error, record.exception, record.traceback = error.storable()
+        record.error, record.exception, record.traceback, _ = error.storable()
     is_uncounted = outcome in ("refused", "postponed")
     again = pause is not None and (is_uncounted or record.attempt < record.attempts)
     if outcome == "refused" and record.only:  # there is nobody to pass it to
@@ -66,6 +74,8 @@ def end_attempt(
         tx.set(keys.failures, attempt)
     if not again:
         record.ended = now
+        if error and error.permanent:
+            record.refused = {EVERY_WORKER: now}
         # A payload's blob has no TTL, so for now its record must have none either.
         held = record.spilled or is_held(tx, keys, name)
         _close(tx, keys, record, name, held, tx.get(own_shard(keys), 0))
@@ -103,9 +113,8 @@ def _failure_from(record: TaskRecord, parent: TaskRecord) -> Failure:
         place = next(place for child, place in places(tree) if child == parent.id)
         ended = "was cancelled" if parent.state == "cancelled" else f"failed: {parent.error}"
         reason = f"its child{place} ({parent.kind}, task {parent.id}) {ended}"
-    else:
-        reason = _inherited_reason(parent)
-    return Failure(reason, parent.exception, parent.traceback)
+        return Failure(reason, parent.exception, parent.traceback, is_permanent(parent))
+    return Failure(_inherited_reason(parent), parent.exception, parent.traceback)
 
 
 def _inherited_reason(parent: TaskRecord) -> str:

@@ -14,6 +14,7 @@ class Failure(NamedTuple):
     reason: str
     exception: str | None = None  # the name of its type, with the module unless it is built in
     traceback: str | None = None
+    permanent: bool = False  # the task itself is at fault, so running it afresh would not help
 
     @staticmethod
     def of(error: object) -> "Failure":
@@ -27,7 +28,7 @@ class Failure(NamedTuple):
 
     def storable(self) -> "Failure":
         """Within the limits, and valid UTF-8. A long traceback loses its middle."""
-        reason, exception, traceback = self
+        reason, exception, traceback, permanent = self
         if traceback and len(traceback) > LONGEST_TRACEBACK:
             half = LONGEST_TRACEBACK // 2
             traceback = f"{traceback[:half]}\n...\n{traceback[-half:]}"
@@ -35,11 +36,12 @@ class Failure(NamedTuple):
             _utf8(reason[:LONGEST_REASON]),
             exception and _utf8(exception[:SHORT]),
             traceback and _utf8(traceback),
+            permanent,
         )
 
     def shortened(self) -> "Failure":
         """For a board that has room for no more."""
-        return Failure(self.reason[:SHORT], self.exception)
+        return Failure(self.reason[:SHORT], self.exception, None, self.permanent)
 
 
 def describe(error: BaseException) -> str:

@@ -51,7 +51,9 @@ class Lease(LeaseFields):
         If `error` is an exception, its type and traceback are kept too.
         """
         pause = None if permanent else backoff(self._record.id, self._record.attempt)
-        self._release("failed", Failure.of(error), pause)
+        if not isinstance(error, Failure):
+            error = Failure.of(error)._replace(permanent=permanent)
+        self._release("failed", error, pause)
         if self._on_ran:
             self._on_ran()
 

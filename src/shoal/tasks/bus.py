@@ -211,8 +211,9 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
         such as "5s", which counts from each `submit`.
 
         Calls with the same `id` share one task, which has the first one's arguments and the highest
-        priority. Each keeps its own deadline. A result or a failure is remembered for `keep`, but a
-        task that was cancelled, passed its deadline or had its result dropped is run afresh.
+        priority. Each keeps its own deadline. A result is remembered for `keep`, and so is a
+        `Permanent` failure or a bad argument. After any other ending, or if the result was dropped,
+        the next call runs the task afresh.
 
         The calls that a function submits while it runs are its children, which the bus's own
         `max_tasks` never refuses. If it runs again, a call with the same arguments is the same

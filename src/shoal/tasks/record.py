@@ -13,10 +13,16 @@ from shoal.tasks.task import DeadlinePassed, ResultDropped, TaskFailed
 ENDINGS = ("done", "failed", "cancelled")
 # The stored reasons of a task that ends unstarted on its own account, and not a dependency's.
 CANCELLED, DEADLINE_PASSED = "it was cancelled", "its deadline passed"
+EVERY_WORKER = ""  # In `refused`, it marks a permanent failure. A retry clears that.
 
 
 def is_expired(t: TaskRecord) -> bool:
     return t.state == "failed" and t.error == DEADLINE_PASSED and t.exception is None
+
+
+def is_permanent(t: TaskRecord) -> bool:
+    """Whether it failed with `Permanent`, or its child did."""
+    return t.state == "failed" and EVERY_WORKER in (t.refused or ())
 
 
 def keeps_failures(t: TaskRecord) -> bool:
@@ -27,7 +33,7 @@ def keeps_failures(t: TaskRecord) -> bool:
 def failure_of(t: TaskRecord, with_traceback: bool = True) -> TaskFailed:
     failure = DeadlinePassed if is_expired(t) else TaskFailed
     traceback = t.traceback if with_traceback else None
-    return failure(t.id, t.state, t.error or "", t.exception, traceback)
+    return failure(t.id, t.state, t.error or "", t.exception, traceback, permanent=is_permanent(t))
 
 
 def result_of(t: TaskRecord) -> Any:

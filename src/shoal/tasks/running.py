@@ -42,7 +42,7 @@ class RunningTask:
 
     def report(self, result: Any, error: BaseException | None, hide: Callable[[str], str]) -> bool:
         """Returns whether the task is done. `hide` takes the secrets out of an error."""
-        lease = self.lease
+        lease, raised = self.lease, error
         try:
             if error is None:
                 try:
@@ -60,9 +60,12 @@ class RunningTask:
                 lease.postpone(error.after)
             else:
                 why = hide(describe(error))
-                _, kind, traceback = Failure.of(error)
+                _, kind, traceback, _ = Failure.of(error)
+                # A result that could not be stored ends the task too, but a later one may fit.
                 lease.fail(
-                    Failure(why, kind, traceback and hide(traceback)),
+                    Failure(
+                        why, kind, traceback and hide(traceback), isinstance(raised, Permanent)
+                    ),
                     permanent=isinstance(error, Permanent),
                 )
                 unexpected = None if isinstance(error, Permanent | ShoalError) else error

@@ -100,6 +100,7 @@ class TaskFailed(ShoalError):
     """The task ended without a result. `state` is "failed" or "cancelled".
 
     If a handler raised, `exception` is the name of that type and `traceback` is its text.
+    `permanent` says that it, or a child, raised `Permanent` or was given a bad argument.
     """
 
     def __init__(
@@ -109,10 +110,12 @@ class TaskFailed(ShoalError):
         reason: str,
         exception: str | None = None,
         traceback: str | None = None,
+        *,
+        permanent: bool = False,
     ) -> None:
         super().__init__(task_id, state, reason, exception, traceback)
         self.task_id, self.state, self.reason = task_id, state, reason
-        self.exception, self.traceback = exception, traceback
+        self.exception, self.traceback, self.permanent = exception, traceback, permanent
         if traceback:
             self.__cause__ = RemoteTraceback(traceback)
 
@@ -125,7 +128,7 @@ class DeadlinePassed(TaskFailed):
 
 
 def _fields(failure: TaskFailed) -> dict[str, Any]:
-    names = "task_id", "state", "reason", "exception", "traceback"
+    names = "task_id", "state", "reason", "exception", "traceback", "permanent"
     return {name: getattr(failure, name) for name in names}
 
 
