@@ -315,3 +315,10 @@ def test_a_schema_is_whole_in_itself_and_goes_to_a_server_in_strict_form():
     assert own["required"] == list(good) and empty["properties"] == {}
     assert own["properties"]["to"]["additionalProperties"] is False
     assert not any(f'"{word}"' in json.dumps(sent) for word in ("$ref", "minimum", "default"))
+
+
+@pytest.mark.parametrize(("field", "reports"), [("custmer", 1), ("customer", 0)])
+def test_a_limit_by_that_never_has_a_value_is_reported(field, reports):
+    with inbox(limit="1/1d", limit_by=f'ticket["{field}"]').simulate(model=refunding(5)) as sim:
+        sim.set("ticket", Ticket("t1", "ann"))
+    assert ["share one allowance" in each for each in sim.errors] == [True] * reports

@@ -9,6 +9,7 @@ from shoal.decide import _by
 from shoal.decide.engine import Engine
 from shoal.decide.explain import explain
 from shoal.decide.saved_state import SavedState
+from shoal.decide.unrouted import unrouted_entry
 from shoald import rule_client
 from shoald.fields import ConfigError
 from tests.decide.driver import DAY, HOUR, Driver, config_of, rule
@@ -214,3 +215,23 @@ def test_pages_give_back_what_was_put_and_return_their_room():
 def test_a_by_that_cannot_work_is_refused(fields):
     with pytest.raises(ConfigError, match=r"rule\[0\]\.by"):
         config_of(by_ip("true", **fields))
+
+
+def test_a_misspelt_field_is_reported_at_once_and_until_it_is_mended():
+    run = Driver(rule("exists(log)", by='log["custmer"]')).set(0, log={"customer": "ann"})
+    ((_, why),) = run.errors
+    assert 'did you mean "customer"?' in why
+    run.restart()
+    assert run.stored.keys() >= {unrouted_entry("r")}
+    run.restart(rule("exists(log)", by='log["customer"]'))
+    assert unrouted_entry("r") not in run.stored
+
+
+@pytest.mark.parametrize(("has_ip", "reports"), [((), 1), ((2,), 0)])
+def test_lines_without_the_field_are_reported_only_if_none_has_ever_had_it(has_ip, reports):
+    run = Driver(BAN)
+    for n in range(9):
+        run.set(n * HOUR, log={"ip": "a"} if n in has_ip else {"text": "hello"})
+        if n == 3:
+            run.restart()
+    assert len(run.errors) == reports == (unrouted_entry("r") in run.stored)

@@ -80,7 +80,7 @@ def _rule_and_value(subject: str, value: str | None) -> tuple[str, str | None]:
 
 def _explain_rule(board: "Board", rule: "Rule", key: str | None, as_json: bool) -> None:
     from shoald import rule_client
-    from shoald.queries.rules import blind_spots
+    from shoald.queries.rules import blind_spots, unrouted_warning
 
     instances = rule_client.explain_rule(board, rule.name, key=key)
     latest = [
@@ -88,7 +88,8 @@ def _explain_rule(board: "Board", rule: "Rule", key: str | None, as_json: bool) 
         for record in rule_client.recent_decisions(board)
         if record["rule"] == rule.name and key in (None, record["key"], *record.get("group", ()))
     ][:5]
-    warnings = blind_spots(board, rule)
+    unrouted = unrouted_warning(board, rule)
+    warnings = blind_spots(board, rule) + ([unrouted] if unrouted else [])
     if as_json:
         found = {"instances": instances, "decisions": latest, "warnings": warnings}
         return print_json({"rule": rule.name, **found})
@@ -98,7 +99,9 @@ def _explain_rule(board: "Board", rule: "Rule", key: str | None, as_json: bool) 
         _print([f"warning: {warning}"])
     if not instances:
         lack = f"no key matches {rule.for_each}" if key is None else "there is no such key"
-        if rule.by:
+        if unrouted:
+            lack = "no write belongs to an instance"
+        elif rule.by:
             lack = f"it holds no {'such ' * bool(key)}value of {rule.by}, as it drops idle ones"
         _print([f"{rule.name}{f' for {key}' if key else ''} is not firing: {lack}"])
     instances.sort(

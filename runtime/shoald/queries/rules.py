@@ -10,6 +10,7 @@ from shoal.board import Board
 from shoal.decide.expression import Expression
 from shoal.decide.governor import EVERY_RULE
 from shoal.decide.policy import Policy, Rule
+from shoal.decide.unrouted import unrouted_entry
 from shoal.errors import ShoalError
 from shoal.units import format_duration
 from shoald import rule_client
@@ -111,6 +112,12 @@ def about_unseen(board: Board, name: str, key: str) -> str | None:
     return f'{who} seen "{key}" lately' + "".join(
         f', only "{each}", which is like it' for each in near
     )
+
+
+def unrouted_warning(board: Board, rule: Rule) -> str | None:
+    """If the rule's key has been written, but never with a value of its `by`."""
+    stored = board.get(rule_keys.state_key(unrouted_entry(rule.name)))
+    return str(stored[1][-1]) if stored and rule.by else None
 
 
 def blind_spots(board: Board, rule: Rule) -> list[str]:

@@ -147,6 +147,11 @@ class ActionLimits:
                 del self._exhausted_at[action]
                 self._saved.put("exhausted", self._exhausted_at.copy)
 
+    def lacks_values(self, action: str) -> bool:
+        """Whether it has runs in its window, and `limit_by` had a value for none of them."""
+        names = self._accounts[action].by_name if action in self._accounts else ()
+        return len(names) == 1 and _UNKNOWN_ACCOUNT in names
+
     def give_back(self, action: str, id: str) -> None:
         if limit := self._accounts.get(action) or self._allowances.get(action):
             limit.give_back(id)

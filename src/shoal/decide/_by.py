@@ -24,6 +24,7 @@ from shoal.decide.policy import DAY
 from shoal.decide.prompt import cut
 from shoal.decide.saved_state import VOLATILE, entry_name
 from shoal.decide.scope import IT, IT_KEY, UNKNOWN, Scope, StatefulCall, Thunk
+from shoal.decide.unrouted import UnroutedWrites
 from shoal.time_limit import time_limited
 
 MAX_VALUES = 100_000
@@ -82,6 +83,7 @@ class ValueRouter(RuleInstance):
         assert compiled.by
         self.is_stateless, self.is_router = False, True
         self._by = compiled.by.bind(_SharedKeys(self))
+        self._unrouted = UnroutedWrites(compiled, cache.saved, on_error)
         self._routed = self._use_all(compiled.routed)
         sampled = {key for call, _ in self.own_calls.values() for key in call.keys}
         self._shared_samples = self._use_all(frozenset(sampled - compiled.routed))
@@ -143,7 +145,7 @@ class ValueRouter(RuleInstance):
         super().sample(written)
         self._written = None
         if routed := [cached for cached in written if cached in self._routed]:
-            self._written = self._route()
+            self._written = self._route(routed[0])
         if instance := self._written:
             instance.write(routed)
             if self.compiled.may_ask and not self.compiled.is_sure:
@@ -206,8 +208,13 @@ class ValueRouter(RuleInstance):
             self.report(error, "by")
             return "", None
 
-    def _route(self) -> ValueInstance | None:
+    def _route(self, written: CachedKey) -> ValueInstance | None:
         key, value = self._identify()
+        if not self._unrouted.is_over:
+            if key:
+                self._unrouted.end()
+            else:
+                self._unrouted.add(written.value, self._clock.now)
         if not key:
             return None
         instances, order = self.compiled.instances, self._by_last_write

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -32,9 +33,16 @@ class Limiter:
     """It knows notices and not firings: whoever it holds up has to try again."""
 
     def __init__(
-        self, policy: Policy, clock: Clock, cache: KeyCache, log: DecisionLog, topics: TopicHistory
+        self,
+        policy: Policy,
+        clock: Clock,
+        cache: KeyCache,
+        log: DecisionLog,
+        topics: TopicHistory,
+        on_error: Callable[[str, str], None],
     ) -> None:
         self._policy, self._clock, self._log, self._topics = policy, clock, log, topics
+        self._on_error = on_error
         self._urgent = {rule.name for rule in policy.rules if rule.urgent}
         self.governor = RecipientLimits(policy.governor, clock, cache.saved, cache)
         self.limits = ActionLimits(policy.actions, clock, cache.saved)
@@ -128,6 +136,9 @@ class Limiter:
             self.limits.sent(
                 action, self.limits.account_of(action, notice, arguments), record["id"]
             )
+            if self.limits.lacks_values(action):
+                why = f"no run of {action} has had a value of {settings.limit_by}, its `limit_by`"
+                self._on_error(notice.rule, f"{why}, so they all share one allowance")
         if not settings.disturbs or record["outcome"] == "resolved":
             return None
         self._topics.sent(record)

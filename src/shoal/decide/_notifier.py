@@ -1,6 +1,6 @@
 """What becomes of a firing: `unless`, then the rule's or the model's verdict, then the limits."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from math import inf
 from typing import Any
 
@@ -66,6 +66,7 @@ class Notifier:
         cache: KeyCache,
         epoch: str,
         serial: int,
+        on_error: Callable[[str, str], None],
     ) -> None:
         self._policy, self._compiled, self._clock = policy, compiled, clock
         self._limited = {name for name, a in policy.actions.items() if a.disturbs or a.limit}
@@ -81,7 +82,7 @@ class Notifier:
         self.started = -inf
         self.topics = TopicHistory(saved)
         self.log = DecisionLog(policy, compiled, clock, self.topics, epoch, serial)
-        self.limiter = Limiter(policy, clock, cache, self.log, self.topics)
+        self.limiter = Limiter(policy, clock, cache, self.log, self.topics, on_error)
         self.governor = self.limiter.governor
         self.learning = Learning(policy, clock, saved)
         self.composer = Composer(policy, clock, cache, self.governor, self.learning)

@@ -70,7 +70,7 @@ class Engine:
         self.cache = KeyCache(self.saved, self.clock.now)
         self.rules = compile_rules(policy)
         self.notifier = Notifier(
-            policy, self.rules, self.clock, self.saved, self.cache, epoch, serial
+            policy, self.rules, self.clock, self.saved, self.cache, epoch, serial, on_error
         )
         self.notifier.started = now
         self.llm_queue = self.notifier.judge.llm_queue

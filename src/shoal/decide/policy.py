@@ -173,6 +173,9 @@ class Rule(_Settings, frozen=True, kw_only=True):
     that was only restored after a reboot, or retained by a broker. Rules with the same `by` see
     each other value by value in `unless` and `firing`. Editing `by` starts the rule afresh.
 
+    Until some write has had a value, `shoal why` warns of those that had none. They raise an alert
+    after 100, after 5 over a minute or more, or at once if the field seems to be misspelt.
+
     An instance that is not firing is dropped once its windows are empty and its cooldown is over.
     It is kept for a week after its last write if it is pending, or uses `prev`, `increase`, `age`,
     `novel` or `anomaly`. It is kept for a day if the rule has a schedule or a heartbeat, or

@@ -223,8 +223,8 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     """An expression, such as `'ticket["customer"]'`; each of its values has a `limit` of its own.
 
     It reads a function's parameters by name, `it`, and any key as it was when the rule fired. The
-    runs for which it has no value share one allowance. Up to 100,000 values are counted at a time,
-    and a run with a further one is held.
+    runs for which it has no value share one allowance, with an alert if they are the only runs. Up
+    to 100,000 values are counted at a time, and a run with a further one is held.
     """
     exhausted: str | None = None
     """An action to run once when `limit` is passed.
