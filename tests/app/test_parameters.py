@@ -322,3 +322,20 @@ def test_a_limit_by_that_never_has_a_value_is_reported(field, reports):
     with inbox(limit="1/1d", limit_by=f'ticket["{field}"]').simulate(model=refunding(5)) as sim:
         sim.set("ticket", Ticket("t1", "ann"))
     assert ["share one allowance" in each for each in sim.errors] == [True] * reports
+
+
+def test_two_sources_may_feed_one_capture_unless_their_fields_differ():
+    app = inbox()
+    app.capture("ticket", unique="id")(lambda: (yield 1))
+    app.capture("ticket", every="1s")(lambda: 2)
+    capture = app._config().capture["ticket"]
+    assert (len(capture.calls), capture.unique, capture.every) == (2, "id", 1)
+    with pytest.raises(ConfigError, match="unique: is already 'id'"):
+        app.capture("ticket", unique="text")(lambda: (yield 3))
+
+
+@pytest.mark.parametrize(("when", "warnings"), [('ticket["id"] != ""', 1), ("not paused", 0)])
+def test_check_warns_of_a_parameter_that_is_taken_for_the_trigger(when, warnings):
+    app = App("inbox")
+    app.rule("r", trigger=["files", "socket"], when=when, action=escalate)
+    assert len(Pipeline.compile(app._config()).silent_rules["r"]) == warnings

@@ -123,3 +123,18 @@ class TestOnASmallBoard:
         events = "{'id': 1, 'frame': numpy.zeros(5 << 20, 'u1')}, {'id': 2}"
         running = generator(f"import numpy\ndef read(): yield from [{events}]", 'unique = "id"')
         running.expect([{"id": 2}])
+
+
+def test_several_functions_share_a_key_and_its_ids(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "three_sources.py").write_text("""
+def files(): yield from ({"id": n} for n in range(40))
+async def socket():
+    for n in range(20, 60): yield {"id": n}
+def poll(): return {"id": 60}
+""")
+    calls = [f"three_sources:{name}" for name in ("files", "socket", "poll")]
+    fields = f'kind = "python"\ncall = {calls}\nunique = "id"\nevery = "10ms"\nhistory = 16'
+    running, seen = run(fields, read_by_rule="x"), []
+    eventually(lambda: seen.extend(each["id"] for each in running.consume()) or len(set(seen)) > 60)
+    assert sorted(seen) == list(range(61))

@@ -130,6 +130,8 @@ class App(Declarer):
         The key is the function's name, or the one given. With `kind`, add a capture of that kind.
 
         The keywords are the fields that `shoal help capture.python` lists, such as `unique`.
+
+        Several functions may be given one key. They share its fields, so give each field once.
         """
 
         def add(name: str, function: Callable[..., Any]) -> None:
@@ -140,7 +142,7 @@ class App(Declarer):
                 raise mistake(f"{place}.every", "is for a function: a generator sets its own pace")
             if not is_polled and not is_generator(inspect.unwrap(function)):
                 raise mistake(place, 'needs every=, such as "1s", or else a generator')
-            self._writer.add("capture", name, {**fields, "kind": "python", "call": function})
+            self._writer.add_capture(name, function, fields)
 
         return self._part("capture", "kind", subject, fields, add)
 

@@ -101,6 +101,25 @@ class DocumentWriter:
         place = f"{table}[{len(self._declared.document.get(table, ()))}]"
         self.merge({table: [self._fields(fields, place)]})
 
+    def add_capture(
+        self, name: str, function: Callable[..., Any], fields: Mapping[str, Any]
+    ) -> None:
+        """A further function for the same key joins the first."""
+        place, own = f"capture.{name}", {**fields, "kind": "python", "call": function}
+        old = self._declared.document["capture"][name] if self.has("capture", name) else None
+        if not isinstance(old, dict) or old.get("kind") != "python" or "call" not in old:
+            self.add("capture", name, own)
+            return
+        new = self._fields(own, place)
+        calls = old["call"] if isinstance(old["call"], list) else [old["call"]]
+        if new["call"] in calls:
+            raise mistake(place, "is already declared with this function")
+        for field in sorted(new.keys() & old.keys() - {"call"}):
+            if new[field] != old[field]:
+                why = f"is already {old[field]!r}, and the functions of one capture share it"
+                raise mistake(f"{place}.{field}", why)
+        self.merge({"capture": {name: new | {"call": [*calls, new["call"]]}}})
+
     def add_action(self, name: str, function: Callable[..., Any], fields: Mapping[str, Any]) -> str:
         if is_generator(function):
             raise mistake(f"action.{name}", "is a generator, so calling it would do nothing")

@@ -62,7 +62,12 @@ class Pipeline:
         }
         rules = _rule_settings(config, written)
         processes = processes_of(config, captures, rules)
-        silent = {rule.name: list(why_silent(rule, written)) for rule in config.rule}
+        silent = {
+            rule.name: list(
+                why_silent(rule, written, {config.action[a].event_name for a in rule.runs})
+            )
+            for rule in config.rule
+        }
         idle = list(idle_fields(config, rules.deliveries, written))
         return cls(config, captures, rules, followed, processes, silent, idle)
 

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from shoal.decide.expression import Expression
@@ -17,7 +17,10 @@ GLOB = re.compile(r"[*?\[]")
 _TIMES_OF_DAY = "morning", "afternoon", "evening", "night"
 
 
-def why_silent(rule: Rule, captures: Captures) -> Iterator[str]:
+def why_silent(
+    rule: Rule, captures: Captures, event_names: Collection[str | None]
+) -> Iterator[str]:
+    """`event_names` are the parameters in which its actions take the event."""
     for expression in (Expression(text) for text in (rule.when, rule.clear, rule.by) if text):
         for key in sorted(expression.keys):
             yield from unwritten(key, captures)
@@ -27,6 +30,22 @@ def why_silent(rule: Rule, captures: Captures) -> Iterator[str]:
         yield from unwritten(key, captures)
     if rule.for_each:
         yield from _matches_nothing(rule.for_each, captures)
+    yield from _mistaken_for_event(rule, captures, event_names)
+
+
+def _mistaken_for_event(
+    rule: Rule, captures: Captures, event_names: Collection[str | None]
+) -> Iterator[str]:
+    """Any program may write a key, so only one that is named like the event is suspect."""
+    read = {key for text in (rule.when, rule.by) if text for key in Expression(text).keys}
+    if not rule.triggers or not read.isdisjoint(rule.triggers):
+        return
+    for key in sorted(read.intersection(event_names) - captures.keys()):
+        yield (
+            f"{key} is read as a key, which no capture writes, and not as the write of "
+            f"{' or '.join(rule.triggers)}: read that key, or give each source "
+            f'@app.capture("{key}")'
+        )
 
 
 def _matches_nothing(pattern: str, captures: Captures) -> Iterator[str]:

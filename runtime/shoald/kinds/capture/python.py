@@ -6,10 +6,10 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any, ClassVar
 
 from shoal.errors import BoardFull, ShoalError
@@ -37,11 +37,14 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
 
     With `every`, it is a function, plain or async, and `None` writes nothing. If it raises, that is
     counted and raises an alert, the key keeps its value, and the next call is made on time.
+
+    Several functions may feed one capture. Each has a thread, and they share the ids of `unique`.
+    `every` applies to those that are not generators. If one generator raises, all are restarted.
     """
 
     history: History = 256
-    call: str
-    """A `"module:function"`, sought first beside the config."""
+    call: str | tuple[str, ...]
+    """A `"module:function"`, or several, sought first beside the config."""
     every: Period | None = None
     """Call it this often, and write what it returns. Default: it is a generator."""
     timeout: Period | None = None
@@ -57,8 +60,15 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
 
     key_meanings: ClassVar = {"NAME": "Each value."}
 
+    @property
+    def calls(self) -> tuple[str, ...]:
+        return (self.call,) if isinstance(self.call, str) else self.call
+
     def check(self) -> None:
-        check_call("call", self.call)
+        if not self.calls:
+            raise ConfigError("call", "names no function")
+        for call in self.calls:
+            check_call("call", call)
         if self.timeout and self.every is None:
             raise ConfigError("timeout", "needs `every`: a generator may block for ever")
 
@@ -66,39 +76,57 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
         return CapturedKeys((name,), are_events=bool(self.unique), leaves=(name,))
 
     def needs(self, directory: Path) -> Needs:
-        return Needs(calls=[self.call], sees_processes=True)
+        return Needs(calls=self.calls, sees_processes=True)
 
     def run(self, feed: Feed) -> None:
-        """The function has a thread of its own, since it may block for hours."""
-        function = resolve(self.call, feed.context.directory)
+        """Each function has a thread of its own, since it may block for hours."""
+        functions = {call: resolve(call, feed.context.directory) for call in self.calls}
         seen = SeenIds(feed, self.unique) if self.unique else None
         feed.context.ready()
-        outcome: Future[None] = Future()
-        poller = _Poller(feed, self, function)
+        writer = _Writer(feed, seen)
+        pollers = {
+            call: _Poller(feed, self, call, function)
+            for call, function in functions.items()
+            if self.every and not _is_generator(function)
+        }
+        outcomes = {call: Future[None]() for call in functions}
 
-        def work() -> None:
+        def work(call: str) -> None:
             try:
-                _Writer(feed, self, seen).drain(poller.values if self.every else function)
-                outcome.set_result(None)
+                writer.drain(call, pollers[call].values if call in pollers else functions[call])
+                outcomes[call].set_result(None)
             except BaseException as error:
-                outcome.set_exception(error)
+                outcomes[call].set_exception(error)
 
         with seen or nullcontext():
-            Thread(target=work, name=self.call, daemon=True).start()
+            for call in functions:
+                Thread(target=work, args=[call], name=call, daemon=True).start()
+            running = set(outcomes.values())
             try:
-                while not wait([outcome], BEAT_SECONDS).done:
+                while running:
+                    done, running = wait(running, BEAT_SECONDS, FIRST_EXCEPTION)
+                    for outcome in done:
+                        outcome.result()
                     feed.tick()
-                    poller.check_timeout()
+                    for poller in pollers.values():
+                        poller.check_timeout()
             finally:
-                wait([outcome], _CLOSING_SECONDS)
-            outcome.result()
+                wait(running, _CLOSING_SECONDS)
             feed.idle()  # here, so that the last ids still go to disk
+
+
+def _is_generator(function: Callable[..., Any]) -> bool:
+    inner = inspect.unwrap(function)
+    return inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
 
 
 class _Poller:
     """Makes a generator of a function. A call that raises is reported, and the next is made."""
 
-    def __init__(self, feed: Feed, spec: PythonCapture, function: Callable[[], Any]) -> None:
+    def __init__(
+        self, feed: Feed, spec: PythonCapture, name: str, function: Callable[[], Any]
+    ) -> None:
+        self._name = name
         self._feed = feed
         self._spec = spec
         self._function = function
@@ -110,7 +138,7 @@ class _Poller:
         """A thread cannot be stopped, so this ends the process, which is started again."""
         if time.monotonic() > self._deadline:
             why = f"did not return within its timeout of {self._timeout:g} s"
-            raise ShoalError(f'"{self._spec.call}" {why}')
+            raise ShoalError(f'"{self._name}" {why}')
 
     def values(self) -> Iterator[object]:
         period, due = self._spec.every, time.monotonic()
@@ -127,9 +155,9 @@ class _Poller:
             value = self._function()
             value = runner.run(value) if inspect.iscoroutine(value) else value
         except Exception as error:
-            why = f"{self._spec.call} raised {type(error).__name__}: {error}"
+            why = f"{self._name} raised {type(error).__name__}: {error}"
             if not self._is_failing:
-                log.exception("%s failed", self._spec.call)
+                log.exception("%s failed", self._name)
             self._is_failing = True
             self._feed.bad(why)
             self._feed.alert(why, lasting="raised")
@@ -141,32 +169,37 @@ class _Poller:
 
 
 class _Writer:
-    def __init__(self, feed: Feed, spec: PythonCapture, seen: SeenIds | None) -> None:
+    """The threads of a capture take turns at it."""
+
+    def __init__(self, feed: Feed, seen: SeenIds | None) -> None:
         self._feed = feed
         self._seen = seen
-        self._call = spec.call
+        self._lock = Lock()
         self._pacer = feed.pacer(feed.name)
         self._count = 0
 
-    def drain(self, function: Callable[[], Any]) -> None:
+    def drain(self, call: str, function: Callable[[], Any]) -> None:
         values = function()
         with suppress(Stopped):
-            self._pacer.make_room()
+            with self._lock:
+                self._pacer.make_room()
             if isinstance(values, AsyncIterable):
-                asyncio.run(self._drain_async(values))
+                asyncio.run(self._drain_async(call, values))
             elif isinstance(values, Iterable) and not isinstance(values, str | bytes | dict):
                 for value in values:
-                    self._write(value)
+                    with self._lock:
+                        self._write(call, value)
             else:
                 kind = type(values).__name__
                 why = f"must yield its values, but it returned a {kind}; or give it an `every`"
-                raise ShoalError(f'"{self._call}" {why}')
+                raise ShoalError(f'"{call}" {why}')
 
-    async def _drain_async(self, values: AsyncIterable[object]) -> None:
+    async def _drain_async(self, call: str, values: AsyncIterable[object]) -> None:
         async for value in values:
-            self._write(value)
+            with self._lock:
+                self._write(call, value)
 
-    def _write(self, value: object) -> None:
+    def _write(self, call: str, value: object) -> None:
         feed = self._feed
         self._count += 1
         try:
@@ -176,7 +209,7 @@ class _Writer:
             elif self._seen.write_if_new(self._pacer, value):
                 feed.wrote()
         except UNWRITABLE as error:
-            feed.refused(f"{self._call}, value {self._count}", error)
+            feed.refused(f"{call}, value {self._count}", error)
             if isinstance(error, BoardFull):
                 self._pacer.give_back()
         if self._count % _WEIGH_EVERY == 1:  # only the board knows a value's size, and asking costs
