@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from typing import Annotated, Literal
@@ -339,3 +340,23 @@ def test_check_warns_of_a_parameter_that_is_taken_for_the_trigger(when, warnings
     app = App("inbox")
     app.rule("r", trigger=["files", "socket"], when=when, action=escalate)
     assert len(Pipeline.compile(app._config()).silent_rules["r"]) == warnings
+
+
+@pytest.mark.parametrize(
+    "hint", [Decimal, Decimal | None, Annotated[Decimal, pydantic.Field(gt=0)]]
+)
+@pytest.mark.parametrize("amount", ["5.10", 5, 5.1, "50.01", 900])
+def test_a_decimal_compares_as_a_number_however_it_is_given(hint, amount):
+    app, paid = App("inbox", llm={"url": "http://127.0.0.1:1/v1", "model": "none"}), []
+
+    @app.action(approve={"via": app.action("page", kind="log"), "when": "amount > 50"})
+    def refund(ticket: Ticket, amount: hint):
+        paid.append(amount)
+
+    app.rule("r", trigger="ticket", ask="?", actions=[refund, escalate], action=escalate)
+    with app.simulate(actions=True, model=refunding(amount)) as sim:
+        sim.set("ticket", Ticket("t1", "ann"))
+        if float(amount) > 50:
+            assert not paid
+            sim.approve(sim.decisions[0]["id"])
+    assert paid == [Decimal(str(amount))]

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import msgspec
 
 from shoal.board import convert
-from shoal.decide.arguments import Schema
+from shoal.decide.arguments import DECIMAL, Schema
 from shoal.tasks import Permanent, Task
 
 Role = Literal["task", "decision", "event", "argument"]
@@ -179,6 +179,8 @@ def _inlined(schema: Any, definitions: Schema, depth: int) -> Any:
         raise TypeError("the type is nested too deeply")
     found = definitions.get(schema.get("$ref", "").rpartition("/")[2], {}) | schema
     found = {k: v for k, v in found.items() if k not in ("$ref", "title", "discriminator")}
+    if found.get("format") == "decimal":
+        return {k: v for k, v in found.items() if k not in ("type", "format")} | DECIMAL
     inner = partial(_inlined, definitions=definitions, depth=depth - 1)
     for name in found.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
         found[name] = inner(found[name])

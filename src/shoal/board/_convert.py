@@ -101,6 +101,8 @@ def _as_class(value: Any, cls: Any, args: tuple[Any, ...], where: str, bound: Bi
     with suppress(ValueError, ArithmeticError):
         if cls is float and type(value) is int:
             return float(value)
+        if name == "decimal.Decimal" and type(value) in (int, float):
+            return cls(repr(value))  # the digits that JSON had, and not the float's binary ones
         if type(value) is str and name in _PARSED | _ISO_8601:
             return cls(value) if name in _PARSED else cls.fromisoformat(value)
         if name.startswith("numpy.") and type(value) in (bool, int, float):

@@ -8,12 +8,15 @@ import json
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 Schema = dict[str, Any]
 
 MAX_CHARACTERS = 16_000  # of one run's arguments as JSON, if a model or an agent gives them
+# The schema of a Decimal. Its text is exact, and most models give a number all the same.
+DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?$"}]}
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -53,6 +56,28 @@ def without(schema: Schema, name: str | None) -> Schema:
         "properties": {k: v for k, v in schema.get("properties", {}).items() if k != name},
         "required": [each for each in schema.get("required", ()) if each != name],
     }
+
+
+def with_numbers(schema: Mapping[str, Any], value: Any) -> Any:
+    """JSON data in which each decimal that came as text is a number, so that it can be compared."""
+    options = schema.get("anyOf") or schema.get("oneOf") or ()
+    if isinstance(value, str) and _is_decimal(options):
+        with suppress(ValueError):
+            return number if math.isfinite(number := float(value)) else value
+    for option in options:
+        value = with_numbers(option, value)
+    if isinstance(value, list) and isinstance(items := schema.get("items"), dict):
+        return [with_numbers(items, item) for item in value]
+    if isinstance(value, dict) and (fields := schema.get("properties")):
+        return {name: with_numbers(fields.get(name, {}), item) for name, item in value.items()}
+    return value
+
+
+def _is_decimal(options: Sequence[Schema]) -> bool:
+    """A number, or text of a set form: `DECIMAL`, or pydantic's like of it."""
+    return any(each.get("type") == "number" for each in options) and any(
+        each.get("type") == "string" and "pattern" in each for each in options
+    )
 
 
 def _is(value: Any, kind: str) -> bool:

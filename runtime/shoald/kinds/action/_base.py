@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from msgspec import Meta, to_builtins
 
 from shoal.board import encode, to_json
-from shoal.decide.arguments import Schema
+from shoal.decide.arguments import Schema, with_numbers
 from shoal.decide.scope import UNKNOWN
 from shoal.decide.template import Template
 from shoal.errors import ShoalError
@@ -292,7 +292,7 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
             return self.approve is not None
         fields = (self.schema or {}).get("properties", {})
         names = {name: each.get("default", UNKNOWN) for name, each in fields.items()}
-        names |= to_json(self.values(given))
+        names = with_numbers(self.schema or {}, names | to_json(self.values(given)))
         try:
             truth = given.fill(text, typed=True, strict=False, first=names)
         except Exception:  # as of a comparison of text with a number
