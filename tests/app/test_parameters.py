@@ -246,7 +246,8 @@ def test_a_test_can_answer_a_request_or_let_it_lapse(ending):
         with pytest.raises(ShoalError, match="waits"):
             sim.approve(id)
         sim.set("ticket", Ticket("t2", "ann"))
-        assert sim.decisions[-1]["outcome"] == ("held" if ending == "approved" else "act")
+        last = [each for each in sim.decisions if each["rule"] == "triage"][-1]
+        assert last["outcome"] == ("held" if ending == "approved" else "act")
 
 
 def untyped(ticket: Ticket, amount):
@@ -360,3 +361,20 @@ def test_a_decimal_compares_as_a_number_however_it_is_given(hint, amount):
             assert not paid
             sim.approve(sim.decisions[0]["id"])
     assert paid == [Decimal(str(amount))]
+
+
+def test_an_async_test_runs_an_async_action_that_asks_for_approval():
+    asked = []
+
+    async def ask_boss(decision):
+        await asyncio.sleep(0)
+        asked.append(decision["message"])
+
+    async def test():
+        with inbox(approve={"via": ask_boss}).simulate(actions=True, model=refunding(9)) as sim:
+            sim.set("ticket", Ticket("t1", "ann"))
+        return sim.decisions[0]["id"]
+
+    id = asyncio.run(test())
+    (message,) = asked
+    assert f"shoal approve {id}" in message and "amount=9" in message

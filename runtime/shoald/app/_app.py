@@ -337,7 +337,8 @@ class App(Declarer):
         `actions=True` runs all actions. Each runs once, in this process, and its exception reaches
         the caller. To them, `app.board` is a copy of the simulation's keys, and rules see what they
         write. Of any other action, only the keys of a `set` or a `result` are written. A decision
-        that waits for approval lapses unless the simulation approves or denies it.
+        that waits for approval leads to one for `approve.via`, and lapses unless the simulation
+        approves or denies it. An async action has an event loop of its own, even in an async test.
 
         `model` stands in for the LLM. It is handed each question as a dict, and returns the fields
         of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or None

@@ -55,6 +55,7 @@ class Backtest:
     ) -> None:
         self._rules, self._on_call, self._hide = pipeline.rules, on_call, pipeline.config.hide
         self._llm = pipeline.config.llm if calls_model else None
+        self._name = pipeline.config.name
         self._app = pipeline.config.app
         # It may really run the action, and then returns what that wrote.
         self.on_action: Callable[[str, dict[str, Any]], list[KeyWrite]] = lambda name, payload: []
@@ -217,7 +218,21 @@ class Backtest:
             }
             if self.waiting is not None:
                 self.waiting[decision.record["id"]] = decision
+                self._send_request(decision, approve.within)
         return bool(approve)
+
+    def _send_request(self, decision: Decision, within: float) -> None:
+        """Hand it to the rule that runs `approve.via`, as the executor would."""
+        assert decision.action
+        record, name = decision.record, decision.action
+        try:
+            would = self._hide(self._rules.deliveries[name].describe(record | decision.extra))
+        except Permanent as error:
+            return self._on_error(record["rule"], f"{name} would fail: {error}")
+        cause = f"For {record['rule']}: {record['message']}"
+        notice = approval_keys.notice(record["id"], name, self._name, within, would, cause)
+        key = approval_keys.ASK + name
+        self._engine.apply([(key, notice, next(self._versions), self.now, "set", 0)])
 
     def settle(self, decision: Decision, state: str, now: float) -> Iterator[dict[str, Any]]:
         """End a wait for approval as the executor would: "approved", "denied" or "lapsed"."""

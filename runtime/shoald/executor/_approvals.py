@@ -5,7 +5,6 @@ the executor may be killed between any two.
 """
 
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -217,7 +216,8 @@ class ApprovalMonitor:
             return
         elif decision["outcome"] != "act":
             if self._update(request, notice=f"{decision['outcome']}: {decision['reason']}"):
-                why = f"nobody was asked ({decision['reason']}): {self._how_to_answer(request)}"
+                how = approval_keys.how_to_answer(request.id, self._board.name)
+                why = f"nobody was asked ({decision['reason']}): {how}"
                 self._alert(request, f"waits for approval, but {why}")
         else:
             with suppress(UnknownTask):  # until it is on the bus, a reboot could lose it
@@ -231,18 +231,12 @@ class ApprovalMonitor:
         return self._rule_names
 
     def _write_notice(self, request: ApprovalRequest, tx: Transaction) -> None:
-        left = format_duration(max(0, math.ceil(request.expires - time.time())))
         cause = "Submitted with" if request.decision is None else f"For {request.rule}"
-        lines = (
-            f"Approve {request.action}? Within {left}, run {self._how_to_answer(request)}",
-            f"It would {request.would}",
-            f"{cause}: {request.message}",
+        left, cause = request.expires - time.time(), f"{cause}: {request.message}"
+        notice = approval_keys.notice(
+            request.id, request.action, self._board.name, left, request.would, cause
         )
-        tx.set(approval_keys.ASK + request.action, {"id": request.id, "message": "\n".join(lines)})
-
-    def _how_to_answer(self, request: ApprovalRequest) -> str:
-        which = f"{request.id} --board {self._board.name}"
-        return f"`shoal approve {which}` or `shoal deny {which}`"
+        tx.set(approval_keys.ASK + request.action, notice)
 
     def _read_notices(self, requests: Mapping[str, ApprovalRequest]) -> None:
         unsent = {each.id: each for each in requests.values() if not each.notice and each.sent_on}

@@ -93,6 +93,11 @@ class Delivery:
             return self.action.needs_approval(ActionInput(task, self.templates))
         return False
 
+    def describe(self, payload: dict[str, Any]) -> str:
+        """What the task of this decision would do."""
+        task = Task(payload["id"], self.name, payload)
+        return self.action.describe(ActionInput(task, self.templates))
+
     def writes(self, payload: dict[str, Any], now: float) -> list[KeyWrite]:
         """What the task of this decision would write if it succeeded, without running it."""
         task = Task(payload["id"], self.name, payload)

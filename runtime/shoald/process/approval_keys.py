@@ -5,6 +5,7 @@ executor. Each of those is one transaction on REQUESTS, so of an approval, a den
 limit exactly one takes effect. The bus's journal keeps that key over a reboot.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from shoal.board import Board, Transaction
 from shoal.tasks import TaskBus
 from shoal.tasks.fleet.monitor import BusMonitor
 from shoal.tasks.store import TRANSIENT_ERRORS
+from shoal.units import format_duration
 
 REQUESTS = "shoal.approvals"  # the open requests, by task
 LOG = "shoal.approvals.log"  # a history of [task, the `approval` of its decision]
@@ -71,6 +73,17 @@ def sync(board: Board) -> None:
     """Put the requests on disk now. If that cannot be done, the executor keeps trying."""
     with suppress(*TRANSIENT_ERRORS):
         BusMonitor(TaskBus(board)).remember(REQUESTS)
+
+
+def how_to_answer(id: str, board: str) -> str:
+    return f"`shoal approve {id} --board {board}` or `shoal deny {id} --board {board}`"
+
+
+def notice(id: str, action: str, board: str, seconds: float, would: str, cause: str) -> Record:
+    """What is written to the action's ASK key."""
+    left = format_duration(max(0, math.ceil(seconds)))
+    first = f"Approve {action}? Within {left}, run {how_to_answer(id, board)}"
+    return {"id": id, "message": f"{first}\nIt would {would}\n{cause}"}
 
 
 def approvals(board: Board) -> dict[str, Record]:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextvars import copy_context
 from functools import cache
 from pathlib import Path
@@ -22,6 +22,7 @@ from shoald.process.user_code import resolve
 
 if TYPE_CHECKING:
     import asyncio
+    from concurrent.futures import Executor
 
 _BOOKKEEPING = {"id", "task", "time", "system", "score", "reason", "topic", "action", "trace"}
 _functions: dict[str, Callable[..., Any]] = {}
@@ -115,10 +116,35 @@ class PythonAction(Action, frozen=True, kw_only=True, tag="python"):
         else:
             result = signature.call(function, self.argument, run.task, run.record, self.values(run))
         if inspect.iscoroutine(result):
-            result = _runner(os.getpid(), get_ident()).run(result, context=copy_context())
+            result = _finish(result)
         if self.result:
             run.output = result
         return result
+
+
+def _finish(coroutine: Coroutine[Any, Any, object]) -> object:
+    """A simulation may be driven from a coroutine, whose thread cannot run a second loop."""
+    import asyncio
+
+    context = copy_context()
+
+    def run() -> object:
+        return _runner(os.getpid(), get_ident()).run(coroutine, context=context)
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _spare_thread(os.getpid()).submit(run).result()
+    return run()
+
+
+@cache
+def _spare_thread(pid: int) -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(1)
 
 
 @cache
