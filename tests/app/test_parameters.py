@@ -378,3 +378,17 @@ def test_an_async_test_runs_an_async_action_that_asks_for_approval():
     id = asyncio.run(test())
     (message,) = asked
     assert f"shoal approve {id}" in message and "amount=9" in message
+
+
+def test_the_model_is_not_told_that_an_unapproved_refund_was_paid():
+    asked, app = [], inbox(approve={"via": "page", "within": "10m"})
+    with app.simulate(model=lambda q: asked.append(q) or refunding(9)(q)) as sim:
+        for end in sim.approve, sim.deny, lambda _: sim.advance("1h"), str, str:
+            sim.set("ticket", Ticket("t1", "ann"))
+            end([each["id"] for each in sim.decisions if each["rule"] == "triage"][-1])
+    assert [each["outcome"] for each in asked[-1]["observed"]["earlier_decisions"]] == [
+        "not done yet: it waits for approval",
+        "not done: nobody approved it in time",
+        "not done: a person denied it",
+        "act",
+    ]

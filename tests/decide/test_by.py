@@ -1,5 +1,6 @@
 """`by`: an instance for each value."""
 
+import json
 import random
 from datetime import UTC
 
@@ -12,7 +13,7 @@ from shoal.decide.saved_state import SavedState
 from shoal.decide.unrouted import unrouted_entry
 from shoald import rule_client
 from shoald.fields import ConfigError
-from tests.decide.driver import DAY, HOUR, Driver, config_of, rule
+from tests.decide.driver import DAY, HOUR, LLM, Driver, config_of, rule
 from tests.decide.live import records, tasks
 from tests.decide.test_rule_loop import started
 
@@ -235,3 +236,17 @@ def test_lines_without_the_field_are_reported_only_if_none_has_ever_had_it(has_i
         if n == 3:
             run.restart()
     assert len(run.errors) == reports == (unrouted_entry("r") in run.stored)
+
+
+def test_the_model_sees_a_values_earlier_writes_after_a_restart(board, tmp_path):
+    text = LLM + by_ip('log["n"] == 3', on="each", ask="Well?")
+    with started(board, tmp_path, text) as loop:
+        for n, ip in enumerate("aba"):
+            board.set("log", {"ip": ip, "n": n})
+        loop.step()
+    board.set("log", {"ip": "a", "n": 3})
+    with started(board, tmp_path, text) as loop:
+        loop.step()
+        (call,) = loop._engine.llm_queue.calls().values()
+    seen = json.loads(call.text)["observed"]["recent_values"]["log"]
+    assert [value["n"] for _, value in seen] == [3, 2, 0]

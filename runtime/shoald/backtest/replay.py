@@ -219,6 +219,7 @@ class Backtest:
             if self.waiting is not None:
                 self.waiting[decision.record["id"]] = decision
                 self._send_request(decision, approve.within)
+            self._engine.note_approval(decision.record, "waiting")
         return bool(approve)
 
     def _send_request(self, decision: Decision, within: float) -> None:
@@ -242,6 +243,7 @@ class Backtest:
         record["approval"]["state"] = state
         engine.advance(now)
         if state == "approved":
+            engine.note_approval(record, state)
             self._write(engine, decision)
         else:
             engine.failed(record | {"ending": state}, name)

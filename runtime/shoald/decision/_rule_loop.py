@@ -193,6 +193,7 @@ class RuleLoop:
         behind = {change.key for change in backlog} & start.overwritten
         later = {c.key: c for c in reversed(backlog) if c.key in behind and c.kind == "set"}
         engine.start([*start.values, *later.values()], behind, start.restored)
+        engine.recall(start.past_writes)
         self._unsettled = backlog
         return watch
 
@@ -261,6 +262,8 @@ class RuleLoop:
                     engine.mute(topic, max(0.0, left))
             case rule_keys.INBOX, ["failed", dict(record), str(action)]:
                 engine.failed(record, action)
+            case rule_keys.INBOX, ["approval", dict(record), str(state)]:
+                engine.note_approval(record, state)
             case rule_keys.INBOX, ["ack", str(rule), str() | None as key, str(who), float(by)]:
                 engine.acknowledge(rule, key, who, by)
             case rule_keys.INBOX, other:

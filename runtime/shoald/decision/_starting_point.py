@@ -61,6 +61,11 @@ class StartingPoint:
         self.cursors[key] = 0
         self._may_have_ended.add(key)
 
+    def past_writes(self, key: str) -> list[tuple[float, object]]:
+        """The time and value of each write up to the cursor that the key's history still has."""
+        past = (each for each in self._board.history(key) if each.version <= self.cursors[key])
+        return [(self._clock.of(self._restored_time(e) or e.time), e.value) for e in past]
+
     def unread(self, backlog: list[Change]) -> list[Change]:
         """What a watch from the cursors gave, less the lives of keys that were over before."""
         seen = {

@@ -146,6 +146,8 @@ class ApprovalMonitor:
         has_record = request.decision and not request.task.startswith(action_keys.EVIDENCE)
         if request.logged is None and not has_record:
             tx.set(rule_keys.DECISIONS, _record_of_submission(request))
+        if request.decision and request.state in ("waiting", "approved"):
+            tx.set(rule_keys.INBOX, ["approval", request.decision, request.state])
 
     def _close(self, request: ApprovalRequest) -> None:
         """End a run that was not approved. That is no failure of its action."""

@@ -9,7 +9,8 @@ and functions of them alone, are shared.
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from hashlib import blake2b
 from math import inf
 from typing import Any
@@ -157,6 +158,18 @@ class ValueRouter(RuleInstance):
                 if other is not instance and isinstance(other, ValueInstance):
                     self._sample_own(other, shared)
 
+    def recall(self, history: Callable[[str], Iterable[tuple[float, Any]]]) -> None:
+        """Fill `recent` from the past writes of the key, if `by` reads only one."""
+        if not self.compiled.may_ask or self.compiled.is_sure or len(self._routed) != 1:
+            return
+        (cached,) = self._routed
+        present = cached.time, cached.value
+        for cached.time, cached.value in history(cached.key):
+            with suppress(Exception):  # it was reported when it was written
+                if key := self._value_of_by()[0]:
+                    self._remember(key, [cached])
+        cached.time, cached.value = present
+
     def _remember(self, key: str | None, written: list[CachedKey]) -> None:
         own = self.recent[key] = self.recent.pop(key, {})
         for cached in written:
@@ -197,13 +210,16 @@ class ValueRouter(RuleInstance):
         return [cached.version if cached.exists else -1 for cached in self._shared]
 
     @time_limited
-    def _identify(self) -> tuple[str, object]:
+    def _value_of_by(self) -> tuple[str, object]:
         """The key and the value of `by`. A write with an empty key belongs to no instance."""
+        if (value := self._by()) is UNKNOWN or value is None:
+            return "", None
+        value = value if type(value) is str else to_json(value)
+        return _key_of(value), value
+
+    def _identify(self) -> tuple[str, object]:
         try:
-            if (value := self._by()) is UNKNOWN or value is None:
-                return "", None
-            value = value if type(value) is str else to_json(value)
-            return _key_of(value), value
+            return self._value_of_by()
         except Exception as error:
             self.report(error, "by")
             return "", None

@@ -185,6 +185,14 @@ class Engine:
             if instance.compiled.by or not any(cached.key in behind for cached in instance.watched):
                 self.clock.set(instance.timer, self.clock.now)
 
+    def recall(self, history: Callable[[str], Iterable[tuple[float, Any]]]) -> None:
+        """Give the rules with `by` the earlier values that they show the model.
+
+        `history(key)` has the times and values of the writes before the start, oldest first.
+        """
+        for router in self._routers:
+            router.recall(history)
+
     def _on_settled(self) -> None:
         """Keys have had their time to come back after a reboot, to what was learned of them."""
         self.saved.delete_unloaded()
@@ -261,7 +269,12 @@ class Engine:
     def failed(self, record: dict[str, Any], action: str) -> None:
         """Give back what the decision's action used of the limits, since it failed for good."""
         self.notifier.failed(record, action)
+        self.notifier.topics.note_state(record, record.get("ending", "failed"))
         self._retry_held(self.rules.values(), "governor", "limit")
+
+    def note_approval(self, record: dict[str, Any], state: str) -> None:
+        """The decision's task is "waiting" for a person, or has been "approved"."""
+        self.notifier.topics.note_state(record, state)
 
     def mute(self, topic: str, seconds: float) -> None:
         self.notifier.governor.mute(topic, seconds)

@@ -27,6 +27,14 @@ MAX_NOTICES = 2000
 MAX_NOTICES_WITH_ATTACHMENTS = 16
 BREAKER_FAILURES = 3
 _EXACT = "="  # begins the form of a question that only the very same event shares
+_NOT_DONE = {
+    "waiting": "not done yet: it waits for approval",
+    "denied": "not done: a person denied it",
+    "lapsed": "not done: nobody approved it in time",
+    "cancelled": "not done: it was cancelled",
+    "superseded": "not done: a newer notice took its place",
+    "failed": "tried, but failed",
+}
 _FIRST_PAUSE = 60.0
 _LONGEST_PAUSE = 1800.0
 _SLACK = 5.0  # seconds past a call's timeout, after which the slow process is taken for dead
@@ -286,14 +294,7 @@ def build_call(
             for key, recent in instance.recent_values().items()
             if len(recent) > 1
         },
-        "earlier_decisions": [
-            {
-                name: entry[name]
-                for name in ("time", "outcome", "action", "message", "feedback")
-                if name in entry
-            }
-            for entry in reversed(earlier)
-        ],
+        "earlier_decisions": [_as_shown(entry) for entry in reversed(earlier)],
     }
     brief: dict[str, Any] = {
         "rule": rule.name,
@@ -311,6 +312,15 @@ def build_call(
     evidence = [list(rule.evidence), _payload(notice, clock)] if rule.evidence else None
     text = prompt.question(brief, observed, fusion.max_prompt)
     return LlmCall(text, list(rule.choices), evidence, parameters or None)
+
+
+def _as_shown(entry: dict[str, Any]) -> dict[str, Any]:
+    """An earlier decision. Its outcome is "act" only if nothing is known to have stopped that."""
+    names = "time", "outcome", "action", "message", "feedback"
+    shown = {name: entry[name] for name in names if name in entry}
+    if entry["outcome"] == "act":
+        shown["outcome"] = _NOT_DONE.get(entry.get("state", ""), "act")
+    return shown
 
 
 def _payload(notice: Notice, clock: Clock) -> dict[str, Any]:

@@ -35,6 +35,14 @@ class TopicHistory:
         self.latest = _entry(record)
         self._saved.put("latest", self.latest.copy)
 
+    def note_state(self, record: dict[str, Any], state: str) -> None:
+        """What has since become of a decision's task, such as "waiting" or "lapsed"."""
+        id, entries = record["id"], self.about(record.get("topic", ""))
+        if any(entry["id"] == id for entry in entries):
+            self._put(
+                record["topic"], [e | {"state": state} if e["id"] == id else e for e in entries]
+            )
+
     def about(self, topic: str) -> list[dict[str, Any]]:
         return self._topics.get(topic, [])
 
