@@ -1,5 +1,6 @@
 """Actions whose signatures ask for an event and arguments, on a virtual clock."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from decimal import Decimal

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 import msgspec
 
 from shoal.board import convert
-from shoal.decide.arguments import DECIMAL, Schema
+from shoal.decide.arguments import DECIMAL_TEXT, Schema
 from shoal.tasks import Permanent, Task
 
 Role = Literal["task", "decision", "event", "argument"]
@@ -162,11 +162,25 @@ def _adapter(hint: Any) -> Any:
 def _schema(hint: Any) -> Schema | None:
     """None for a type that JSON cannot hold."""
     try:
-        whole = adapter.json_schema() if (adapter := _adapter(hint)) else msgspec.json.schema(hint)
+        whole = (
+            _pydantic_schema(adapter) if (adapter := _adapter(hint)) else msgspec.json.schema(hint)
+        )
         found: Schema = _inlined(whole, whole.pop("$defs", {}), _MAX_DEPTH)
     except (TypeError, NameError, RuntimeError):
         return None
     return found
+
+
+def _pydantic_schema(adapter: Any) -> Schema:
+    """Its own schema of a Decimal cannot be told from that of `float | str`."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        def decimal_schema(self, schema: Any) -> Schema:
+            options = super().decimal_schema(schema).get("anyOf", [{"type": "number"}])
+            return {"anyOf": [options[0], dict(DECIMAL_TEXT)]}
+
+    return dict(adapter.json_schema(schema_generator=Generator))
 
 
 def _inlined(schema: Any, definitions: Schema, depth: int) -> Any:
@@ -180,7 +194,8 @@ def _inlined(schema: Any, definitions: Schema, depth: int) -> Any:
     found = definitions.get(schema.get("$ref", "").rpartition("/")[2], {}) | schema
     found = {k: v for k, v in found.items() if k not in ("$ref", "title", "discriminator")}
     if found.get("format") == "decimal":
-        return {k: v for k, v in found.items() if k not in ("type", "format")} | DECIMAL
+        rest = {k: v for k, v in found.items() if k not in ("type", "format")}
+        return rest | {"anyOf": [{"type": "number"}, DECIMAL_TEXT]}
     inner = partial(_inlined, definitions=definitions, depth=depth - 1)
     for name in found.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
         found[name] = inner(found[name])

@@ -164,7 +164,8 @@ class ValueRouter(RuleInstance):
             return
         (cached,) = self._routed
         present = cached.time, cached.value
-        for cached.time, cached.value in history(cached.key):
+        for write in history(cached.key):
+            cached.time, cached.value = write
             with suppress(Exception):  # it was reported when it was written
                 if key := self._value_of_by()[0]:
                     self._remember(key, [cached])

@@ -8,15 +8,15 @@ import json
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 Schema = dict[str, Any]
 
 MAX_CHARACTERS = 16_000  # of one run's arguments as JSON, if a model or an agent gives them
-# The schema of a Decimal. Its text is exact, and most models give a number all the same.
-DECIMAL = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?$"}]}
+# A Decimal is this or a number: its text is exact, and most models give a number all the same.
+DECIMAL_TEXT = {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?$"}
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -61,7 +61,7 @@ def without(schema: Schema, name: str | None) -> Schema:
 def with_numbers(schema: Mapping[str, Any], value: Any) -> Any:
     """JSON data in which each decimal that came as text is a number, so that it can be compared."""
     options = schema.get("anyOf") or schema.get("oneOf") or ()
-    if isinstance(value, str) and _is_decimal(options):
+    if isinstance(value, str) and DECIMAL_TEXT in options:
         with suppress(ValueError):
             return number if math.isfinite(number := float(value)) else value
     for option in options:
@@ -71,13 +71,6 @@ def with_numbers(schema: Mapping[str, Any], value: Any) -> Any:
     if isinstance(value, dict) and (fields := schema.get("properties")):
         return {name: with_numbers(fields.get(name, {}), item) for name, item in value.items()}
     return value
-
-
-def _is_decimal(options: Sequence[Schema]) -> bool:
-    """A number, or text of a set form: `DECIMAL`, or pydantic's like of it."""
-    return any(each.get("type") == "number" for each in options) and any(
-        each.get("type") == "string" and "pattern" in each for each in options
-    )
 
 
 def _is(value: Any, kind: str) -> bool:
