@@ -49,7 +49,12 @@ def recent_decisions(board: Board) -> list[Record]:
 
 
 def find_decision(board: Board, id: str) -> Record | None:
-    """By its id or a prefix of that. From the board, the history, or a topic's last few."""
+    """By its id or a prefix of that. From the board, the history, or a topic's last few.
+
+    The id of its request for approval will do too, which differs once a reload has replaced that.
+    """
+    requests = approval_keys.tasks_by_request(board)
+    id = requests.get(id, id)
     paths = board.get(daemon_keys.PATHS)
     state_dir = Path(paths["state_dir"]) if paths else None
     recent = {record["id"]: record for record in reversed(recent_decisions(board))}
@@ -62,6 +67,9 @@ def find_decision(board: Board, id: str) -> Record | None:
     if id in known or len(id) < SHORTEST_PREFIX:
         return known.get(id)
     ids = [each for each in (*recent, *known) if each.startswith(id)]
+    ids += [
+        task for request, task in requests.items() if request.startswith(id) and request != task
+    ]
     ids += history.find_decision_ids(state_dir, id) if state_dir else []
     return find_decision(board, history.only_id(id, ids, "decisions")) if ids else None
 

@@ -2,12 +2,13 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from shoal import Blackboard, TaskBus
-from shoal.tasks import Retry
-from shoald import approval_client, config
+from shoal.tasks import Retry, Task
+from shoald import approval_client, config, rule_client
 from shoald.decision._rule_loop import RuleLoop
 from shoald.executor import _approvals
 from shoald.executor._failures import FailureReporter
@@ -153,3 +154,17 @@ def test_large_events_for_on_failure_neither_pile_up_nor_get_lost(machine, board
     assert sorted(escalated) == tickets
     kept = board.history((approval_keys.ENDED if is_denied else action_keys.FAILING) + "refund")
     assert len(kept) * len(tickets[0]) < board.stats(keys=False)["memory"]["size"] // 16
+
+
+def test_a_decision_is_found_by_the_id_of_a_request_that_replaced_its_first(machine):
+    task = machine.ask("t1")
+    machine.poll()
+    edited = replace(machine.refund, code=("edited",))
+    with pytest.raises(Retry):
+        perform_if_approved(
+            machine.context, edited, Task(task, "refund", machine.bus.payload(task))
+        )
+    (request,) = approval_client.waiting(machine.board)
+    assert request["id"] != task
+    for id in request["id"], request["id"][:8]:
+        assert rule_client.find_decision(machine.board, id)["id"] == task

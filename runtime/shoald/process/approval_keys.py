@@ -92,6 +92,12 @@ def approvals(board: Board) -> dict[str, Record]:
     return logged | {task: request.approval() for task, request in read(board).items()}
 
 
+def tasks_by_request(board: Board) -> dict[str, str]:
+    """The task of each recent request, by the request's id."""
+    logged = {entry.value[1]["id"]: entry.value[0] for entry in board.history(LOG)}
+    return logged | {request.id: task for task, request in read(board).items()}
+
+
 def with_approval(record: Record, by_task: Mapping[str, Record]) -> Record:
     """A decision as it is shown: until it is approved, its outcome is its request's state."""
     if not (approval := by_task.get(record.get("task") or "")):
