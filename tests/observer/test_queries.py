@@ -218,3 +218,11 @@ def test_an_id_with_braces_reaches_its_route(api, board):
     decide(board, "d{1}")
     assert api.get("/api/decisions/d%7B1%7D/effects")["attachments"] == []
     assert "a{1}" in api.send("POST", "/api/approvals/a%7B1%7D/deny", {"by": "me"}).json["error"]
+
+
+def test_whole_words_are_sought_before_parts_of_ids(board, tmp_path):
+    board.declare(rule_keys.DECISIONS, history=8)
+    for id, message in ("d1", "ticket A4, again"), ("d2", "approve 0fa4c2"), ("d3", "ticket a41"):
+        board.set(rule_keys.DECISIONS, decide(board, "d0") | {"id": id, "message": message})
+    for text, ids in ("a4", ["d1"]), ("fa4", ["d2"]):
+        assert [each["id"] for each in decisions.search_words(board, tmp_path, text, 5)] == ids

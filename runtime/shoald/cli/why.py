@@ -41,7 +41,8 @@ def why(subject: str | None, value: str | None, board_name: str | None, as_json:
 
     VALUE is one value of the rule's `by`, or one key of its `for_each`, and '*:VALUE' is that in
     every rule. The first four or more characters of an ID will do, if no other id has them. Any
-    other TEXT lists the latest decisions that have it in their message, inputs or arguments.
+    other TEXT lists the latest decisions that have it in their message, inputs or arguments: as
+    whole words, if any has it so.
     """
     from shoald import rule_client
     from shoald.queries import rules as queries
@@ -121,7 +122,7 @@ def _search(board: "Board", text: str) -> list[Record]:
 
     paths = board.get(daemon_keys.PATHS)
     state_dir = Path(paths["state_dir"] if paths else os.devnull)
-    return decisions.search(board, state_dir, text=text, limit=_LISTED)
+    return decisions.search_words(board, state_dir, text, _LISTED)
 
 
 def _print(lines: Iterable[str]) -> None:

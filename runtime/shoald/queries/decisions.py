@@ -1,5 +1,6 @@
 """Decisions from the history and from the board, which has the newest first."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from shoald.history import Record, board_logs
 from shoald.history.search import DECISION_TEXTS
 from shoald.process import action_keys, approval_keys
 
+_CANDIDATES = 2000  # the newest that have a text anywhere, among which whole words are sought
 RECENT = 200  # that are read from the board, since the history may not have them yet
 
 
@@ -52,6 +54,16 @@ def search(
     once = {(each["id"], each["time"], each["outcome"]): each for each in recent + stored}
     merged = sorted(once.values(), key=history.decision_time, reverse=True)
     return _with_news(board, merged[offset:limit])
+
+
+def search_words(board: Board, state_dir: Path, text: str, limit: int) -> list[Record]:
+    """Those that have the text as whole words, or if none does, those that have it anywhere."""
+    found = search(board, state_dir, text=text, limit=_CANDIDATES)
+    whole = re.compile(rf"(?<![^\W_]){re.escape(text)}(?![^\W_])", re.IGNORECASE)
+    exact = [
+        each for each in found if any(whole.search(str(each.get(f) or "")) for f in DECISION_TEXTS)
+    ]
+    return (exact or found)[:limit]
 
 
 def mentions(record: Record, fields: tuple[str, ...], text: str) -> bool:
