@@ -19,6 +19,7 @@ from shoald.observer import _attachments
 from shoald.observer._key_listing import preview
 from shoald.process import attachments, keys, rule_keys
 from shoald.process.liveness import Tail
+from shoald.queries import decisions
 from tests.daemon.harness import SHOAL, environment
 from tests.observer.rig import decide, work
 from tests.support import eventually

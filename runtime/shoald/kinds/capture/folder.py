@@ -24,14 +24,15 @@ _SETTLE_SECONDS = 0.05
 class FolderCapture(Capture, frozen=True, kw_only=True, tag="folder"):
     """Each `*.json` file in a directory, as one event.
 
-    The directory is looked at twice a second, and the oldest file is read first. A file holds one
-    JSON object or array, of up to 4 MiB. Hidden files are left alone.
+    The directory is looked at twice a second, and a file is read once two looks find it the same,
+    the oldest first. It holds one JSON object or array, of up to 4 MiB. Hidden files are left be.
 
     Once the rules have seen its event, `a.json` is renamed `a.json.done`, which replaces any file
     of that name. Nothing deletes those. A dry run renames nothing.
 
     A file that cannot be read stays where it is, and holds up no other. It is read again when it
-    changes, so it may be written in place, however slowly. After 5 s with no change, it is reported.
+    changes, so it may be written in place, however slowly. After 5 s with no change it is logged,
+    and raises an alert, at most one in ten minutes.
     """
 
     history: History = 256
@@ -58,7 +59,7 @@ def _stamp(path: Path) -> str | None:
     with suppress(FileNotFoundError):
         if path.is_file():
             status = path.stat()
-            return f"{status.st_mtime_ns:020} {status.st_ino} {status.st_size} {os.fsencode(path.name)!r}"
+            return f"{status.st_mtime_ns:020} {status.st_ino} {status.st_size} {path.name!a}"
     return None
 
 
@@ -73,6 +74,8 @@ class _Folder:
         self._pacer = feed.pacer(feed.name)
         self._bookmark = Bookmark(feed, f"folder {path}")
         self._taken: list[str] = self._bookmark.resume() or []
+        self._listed: set[str] = set()
+        self._locked: set[str] = set()  # bad for their mode or owner, which no stamp shows
         self._bad: dict[str, tuple[float, str | None]] = {}  # when to report each stamp, and what
 
     def take_batch(self) -> bool:
@@ -80,7 +83,14 @@ class _Folder:
         files = self._list()
         self._taken = [stamp for stamp in self._taken if stamp in files]
         self._bad = {stamp: each for stamp, each in self._bad.items() if stamp in files}
-        new = sorted(files.keys() - self._taken - self._bad.keys())
+        # A writer may yet add a newline or set the time, which would make it a second event.
+        steady, self._listed = self._listed.intersection(files), set(files)
+        new = sorted(steady.difference(self._taken, self._bad))
+        for stamp in [
+            each for each in self._locked if each not in files or os.access(files[each], os.R_OK)
+        ]:
+            self._locked.remove(stamp)
+            self._bad.pop(stamp, None)
         for stamp in new[:_BATCH]:
             self._feed.tick()
             self._take(files[stamp], stamp)
@@ -89,7 +99,7 @@ class _Folder:
             if why and due <= time.monotonic():
                 self._bad[stamp] = due, None
                 self._feed.bad(why)
-                self._feed.alert(why, lasting=stamp)
+                self._feed.alert(why, lasting="bad file")
         return len(new) > _BATCH
 
     def _list(self) -> dict[str, Path]:
@@ -116,6 +126,8 @@ class _Folder:
         except (OSError, ValueError, RecursionError, BoardFull) as error:
             why = f"{path} is passed over until it changes: {error}"
             self._bad[stamp] = time.monotonic() + _QUIET_SECONDS, why
+            if not os.access(path, os.R_OK):
+                self._locked.add(stamp)
             return
         self._taken = taken
         self._pacer.weigh(len(data))
