@@ -18,6 +18,8 @@ from shoal.decide.arguments import check_arguments
 from shoal.tasks import Task
 from shoald import App, ConfigError
 from shoald.backtest.check_report import review
+from shoald.config._digests import Digests
+from shoald.config.app_source import AppSource
 from shoald.kinds.action import ActionInput
 from shoald.llm import without_bounds
 from shoald.pipeline import Pipeline
@@ -393,3 +395,21 @@ def test_the_model_is_not_told_that_an_unapproved_refund_was_paid():
         "not done: a person denied it",
         "act",
     ]
+
+
+@pytest.mark.parametrize(
+    ("added", "asks_again"),
+    [
+        ("class Receipt(BaseModel): total: int", False),
+        ("class Ticket(BaseModel): total: int", True),
+        ("class Card(Gateway): pass", True),
+    ],
+)
+def test_an_approval_outlasts_a_new_class_that_its_action_cannot_use(tmp_path, added, asks_again):
+    def digests(more):
+        (path := tmp_path / "shop.py").write_text(f"def refund(t: Ticket): return total\n{more}")
+        found = Digests(AppSource.copy(path), ["app"])
+        return found.of([1]), found.of([1], all_classes=False)
+
+    old, new = digests(""), digests(added)
+    assert (old[0] != new[0], old[1] != new[1]) == (True, asks_again)

@@ -13,6 +13,7 @@ from hashlib import blake2b
 from shoald.config.app_source import AppSource
 
 _REACH_ANYTHING = {"globals", "eval", "exec"}
+_PLAIN_MAKERS = {"dataclass", "BaseModel", "Struct", "NamedTuple", "TypedDict", "Enum", "StrEnum"}
 
 
 class Digests:
@@ -28,13 +29,20 @@ class Digests:
                     self._definitions[name].append(statement)
         others = sorted(source.modules.keys() - {source.path.stem})
         self._modules = blake2b(repr([source.files[source.modules[m]] for m in others]).encode())
+        self._plain_classes = set(filter(self._is_plain_class, self._statements))
         imported = {name.partition(".")[0] for each in others for name in source.imports(each)}
         if source.path.stem in imported:  # so a module may use any of its names
             self._shared.update(*self._definitions.values())
+            self._plain_classes.clear()
 
-    def of(self, lines: Iterable[int]) -> str:
-        """For a function that the statements on these lines declared."""
-        found = self._shared | {s for s in self._statements for n in lines if n in _lines(s)}
+    def of(self, lines: Iterable[int], all_classes: bool = True) -> str:
+        """For a function that the statements on these lines declared.
+
+        Its process needs `all_classes`, since a value on the board may be of any. What it does
+        depends only on those that it leads to by name.
+        """
+        found = self._shared - (set() if all_classes else self._plain_classes)
+        found |= {s for s in self._statements for n in lines if n in _lines(s)}
         waiting = list(found)
         for statement in waiting:
             names = _named(statement)
@@ -62,6 +70,15 @@ class Digests:
                 return ast.unparse(test) == "__name__ == '__main__'"
         return False
 
+    def _is_plain_class(self, statement: ast.stmt) -> bool:
+        """No decorator, metaclass or base of the user's own may register it somewhere."""
+        if not isinstance(statement, ast.ClassDef):
+            return False
+        makers = [*statement.decorator_list, *statement.bases]
+        makers += [each.value for each in statement.keywords if each.arg == "metaclass"]
+        names = (ast.unparse(each).partition("(")[0].rpartition(".")[2] for each in makers)
+        return _PLAIN_MAKERS.issuperset(names)
+
     def _is_harmless(self, value: ast.expr) -> bool:
         calls = (isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(value))
         return self._is_of_app(value) or not any(calls)
@@ -87,7 +104,7 @@ def _named(node: ast.AST) -> set[str]:
 
 
 def _defined(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         yield node.name
     elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
         yield node.id

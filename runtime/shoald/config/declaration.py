@@ -30,6 +30,7 @@ class Declaration:
     code: dict[str, Callable[..., Any]] = field(default_factory=dict)
     lines: dict[str, set[tuple[str, int]]] = field(default_factory=dict)  # that declared it
     digests: dict[str, str] = field(default_factory=dict)
+    approval_digests: dict[str, str] = field(default_factory=dict)  # without unrelated classes
     source: AppSource | None = None
 
     def locate(self, error: ConfigError) -> ConfigError:
@@ -68,15 +69,19 @@ def declared_in(source: AppSource) -> Declaration:
     """Run the file in this process, and return its app's declaration."""
     found, apps = _declaration_in(source), _apps_in(source)
     digests = Digests(source, apps)
-    by_call = {
-        call: digests.of([line for file, line in lines if file == str(source.path)])
+    own_lines = {
+        call: [line for file, line in lines if file == str(source.path)]
         for call, lines in found.lines.items()
     }
+    by_call = {call: digests.of(lines) for call, lines in own_lines.items()}
+    narrow = {call: digests.of(lines, all_classes=False) for call, lines in own_lines.items()}
     functions = {
         name: msgspec.structs.replace(signature, digest=by_call[signature.call])
         for name, signature in found.functions.items()
     }
-    return replace(found, functions=functions, digests=by_call, source=source)
+    return replace(
+        found, functions=functions, digests=by_call, approval_digests=narrow, source=source
+    )
 
 
 def _apps_in(source: AppSource) -> dict[str, Declaration]:

@@ -192,7 +192,7 @@ def _request_rules(config: Config) -> Iterator[Rule]:
 
 def _code_of(action: Action, config: Config) -> tuple[str, ...]:
     calls = action.needs(config.directory).calls if action.approve else ()
-    return tuple(config.app.digests.get(call, "") for call in calls)
+    return tuple(config.app.approval_digests.get(call, "") for call in calls)
 
 
 def _action_policy(delivery: Delivery) -> ActionPolicy:
