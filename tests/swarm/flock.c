@@ -61,8 +61,10 @@ static struct vector limited(struct vector v, double most) {
     return scaled(v, fmin(1, most / length(v)));
 }
 
-/* Returns the agent's number of neighbours, or -1 if rounding could change who they are. */
-static int expect(const struct frame *old, int agent, struct vector *velocity) {
+/* Returns the agent's number of neighbours, or -1 if rounding could change who they are.
+ * This is the judge and not the subject, so the sanitizers are spared its loop over all pairs. */
+__attribute__((no_sanitize("address", "undefined"))) static int
+expect(const struct frame *old, int agent, struct vector *velocity) {
     struct vector v = velocity_of(old, agent), push = {0}, pull = {0}, lag = {0}, a = {0};
     int near = 0, close = 0;
     for (int other = 0; other < AGENTS; other++) {

@@ -1,7 +1,6 @@
 """The C core alone: killed and paused at every step, under sanitizers, and broken on purpose."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,10 +16,14 @@ POINTS = {
 }
 
 
-def build(name, directory, *flags, core=CORE, compiler=CC):
-    command = [compiler, "-std=gnu11", "-pthread", f"-I{core}", *flags]
-    sources = [HERE / f"{name}.c", *core.glob("*.c")]
-    subprocess.run([*command, *sources, "-o", directory / name], check=True)
+def compile_in(directory, *arguments, compiler=CC):
+    command = [compiler, "-std=gnu11", "-pthread", f"-I{CORE}", *arguments]
+    subprocess.run(command, cwd=directory, check=True)
+
+
+def build(name, directory, *flags, compiler=CC):
+    sources = [HERE / f"{name}.c", *CORE.glob("*.c")]
+    compile_in(directory, *flags, *sources, "-o", name, compiler=compiler)
     return directory / name
 
 
@@ -71,12 +74,19 @@ BREAKAGES = {
 }  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def sound_objects(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("objects")
+    compile_in(folder, "-DBOARD_CRASH_POINTS", "-c", HERE / "crash.c", *CORE.glob("*.c"))
+    return list(folder.glob("*.o"))
+
+
 @pytest.mark.parametrize("breakage", BREAKAGES)
-def test_a_broken_protocol_is_caught(tmp_path, breakage):
+def test_a_broken_protocol_is_caught(tmp_path, sound_objects, breakage):
     script, file, sound, broken = BREAKAGES[breakage]
-    core = Path(shutil.copytree(CORE, tmp_path / "core"))
-    source = (core / file).read_text()
+    source = (CORE / file).read_text()
     assert source.count(sound) == 1
-    (core / file).write_text(source.replace(sound, broken))
-    crash = build("crash", tmp_path, "-DBOARD_CRASH_POINTS", core=core)
-    assert run(crash, script, "once").returncode != 0
+    (tmp_path / file).write_text(source.replace(sound, broken))
+    others = [path for path in sound_objects if path.stem != Path(file).stem]
+    compile_in(tmp_path, "-DBOARD_CRASH_POINTS", file, *others, "-o", "crash")
+    assert run(tmp_path / "crash", script, "once").returncode != 0
