@@ -13,18 +13,19 @@ run: $(VENV)/built
 	$(BIN)/shoal demo $(ARGS)
 
 # Past releases are built first, so that the compiler does not starve the tests that keep time.
-# Tests start many processes, each of which would compile the source again if Python may not cache it.
+# Tests start many processes, each of which would compile what it imports if Python may not cache it.
 test: $(VENV)/with-test
 	$(BIN)/python -m tests.compat.releases
-	$(BIN)/python -m compileall -q src runtime build/releases/*/src build/releases/*/runtime
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m compileall -q src runtime
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # The same tests, of the wheel, on the oldest version of each package that pyproject.toml admits.
 # The tests of the C alone are left out, and so is torch, on which Shoal does not depend.
+# Here each `shoal` command starts a fresh interpreter, where `test` forks a preloaded one.
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m tests.compat.releases
-	$(OLDEST)/bin/pytest -n 4 --dist worksteal -k 'not torch' \
-		--ignore tests/board/proofs --ignore tests/swarm/test_core.py $(ARGS)
+	PYTHONDONTWRITEBYTECODE= SHOAL_TEST_FRESH=1 $(OLDEST)/bin/pytest -n 4 --dist worksteal \
+		-k 'not torch' --ignore tests/board/proofs --ignore tests/swarm/test_core.py $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from shoal import Blackboard, BoardNotFound
 from shoald.process import keys
+from tests.daemon import fork_server
 from tests.support import eventually
 
 SHOAL = [sys.executable, "-m", "shoald"]
@@ -21,9 +22,11 @@ def environment(extra=None):
 
 def shoal(*args, env=None, **options):
     """Run one command to its end."""
-    command = [*SHOAL, *map(str, args)]
+    args, env = list(map(str, args)), environment(env)
     options.setdefault("timeout", 100)
-    return subprocess.run(command, env=environment(env), capture_output=True, text=True, **options)
+    if fork_server.can_fork(env) and options.keys() <= {"timeout", "cwd"}:
+        return fork_server.run(args, env, **options)
+    return subprocess.run([*SHOAL, *args], env=env, capture_output=True, text=True, **options)
 
 
 class Daemon:
@@ -81,10 +84,13 @@ class Daemon:
         if self._board is not None and self._board.removed:
             self._board.close()
             self._board = None
-        with open(self._log_path, "ab") as log:
-            self.process = subprocess.Popen(
-                self._command, env=environment(self._env), stdin=subprocess.DEVNULL, stderr=log
-            )
+        command, env = list(map(str, self._command)), environment(self._env)
+        with open(self._log_path, "ab") as log, open(os.devnull) as null:
+            if command[: len(SHOAL)] == SHOAL and fork_server.can_fork(env):
+                streams = [null.fileno(), 1, log.fileno()]
+                self.process = fork_server.Fork(command[len(SHOAL) :], env, streams)
+            else:
+                self.process = subprocess.Popen(command, env=env, stdin=null, stderr=log)
         eventually(self._is_ready, timeout=60)
         if self._healthy:
             eventually(lambda: all(p["phase"] == "running" for p in self.processes().values()))
