@@ -7,10 +7,14 @@ or in the directory that SHOAL_TEST_RELEASES names.
 import fcntl
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
+
+from tests.daemon import harness
 
 RELEASES = ["e75634e"]  # A new release adds its commit here.
 
@@ -46,7 +50,11 @@ class Version:
         return output
 
     def shoal(self, *arguments, **options):
-        return self.python("-m", "shoald", *arguments, **options)
+        if self.tree != ROOT:
+            return self.python("-m", "shoald", *arguments, **options)
+        result = harness.shoal(*arguments, **options)
+        assert result.returncode == 0, f"{arguments}:\n{result.stdout}{result.stderr}"
+        return result.stdout
 
     def json(self, *arguments):
         return json.loads(self.shoal(*arguments, "--json"))
@@ -68,6 +76,12 @@ def is_built(commit):
     return (tree_of(commit) / "built").exists()
 
 
+def _unoptimised():
+    """A compiler that ends each command with -O0, so that it overrides the release's own flags."""
+    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC")
+    return {"CC": shlex.join(["sh", "-c", f'exec {compiler} "$@" -O0 -g0 -fno-lto', "sh"])}
+
+
 def build(commit):
     """The release, built unless it has been. Any number of processes may ask at once."""
     release = Version(tree_of(commit))
@@ -80,7 +94,7 @@ def build(commit):
             archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
             subprocess.run(["tar", "-x", "-C", release.tree], input=archive, check=True)
             setup = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
-            subprocess.run(setup, cwd=release.tree, check=True)
+            subprocess.run(setup, cwd=release.tree, env=os.environ | _unoptimised(), check=True)
             release.python("-m", "compileall", "-q", "src", "runtime", cwd=release.tree)
             (release.tree / "built").touch()
     return release
