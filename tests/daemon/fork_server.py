@@ -21,6 +21,9 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from shoald import cli
+from shoald.process.linux import open_pidfd
+
 # Nothing here may start a thread, as numpy does: a supervisor must have none.
 PRELOADED = [
     "shoald.config",
@@ -151,7 +154,7 @@ def _report_on(pid, reports):
     """Be its parent. As with Popen, its pid stays taken until the caller has heard of its end."""
     with suppress(ConnectionError):
         reports.send(b"%d" % pid)
-        if reports.fileno() in _readable([reports, os.pidfd_open(pid)], None):
+        if reports.fileno() in _readable([reports, open_pidfd(pid)], None):
             os.kill(pid, signal.SIGKILL)  # the caller has gone
         end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         reports.send(b"%d" % (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status))
@@ -161,8 +164,6 @@ def _report_on(pid, reports):
 
 
 def _main():
-    from shoald import cli
-
     gc.disable()
     commands = [f"shoald.cli.{module}" for section in cli.COMMANDS.values() for module in section]
     for module in commands + PRELOADED:
