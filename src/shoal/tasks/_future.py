@@ -100,8 +100,10 @@ class TaskFuture(Future[T], ResultOfTask):
     def cancel(self) -> bool:
         """Stop waiting, and cancel the task unless another future or task waits for it.
 
-        A running task is cancelled too. False if it has already ended. `bus.cancel` ends a task
-        whoever waits for it.
+        A running task ends at once, and an async function is interrupted. A plain function is not:
+        it keeps its slot until it returns, and its result is discarded.
+
+        False if the task has already ended. `bus.cancel` ends a task whoever waits for it.
         """
         return self._give_up(cancels_task=True)
 
