@@ -1,7 +1,7 @@
 """A model behind impatient callers: what a cancel, a crash or a slow start costs the others."""
 
 import asyncio
-import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,12 +9,14 @@ import threading
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from shoal import Blackboard, TaskBus, TaskFailed, Worker
 from tests.daemon.harness import SHOAL, Daemon
 from tests.support import eventually
 
+EXAMPLE = Path(__file__).parents[2] / "examples/modelserver"
 MODULE = """
 import os, signal, shoal
 board = shoal.Blackboard(os.environ["SHOAL_BOARD"])
@@ -165,15 +167,29 @@ def test_an_async_batch_is_cancelled_with_its_last_task(bus, working):
     assert last.cancel() and stopped.wait(20)
 
 
-def test_the_example_answers_requests_and_streams_a_job(tmp_path, board_name):
-    example = Path(__file__).parents[2] / "examples/modelserver"
-    shutil.copy(example / "service.py", tmp_path)
-    config = (example / "shoal.toml").read_text().replace('name = "modelserver"', "")
-    with Daemon(tmp_path, board_name, config):
-        client = [sys.executable, example / "client.py"]
-        output = subprocess.check_output(
-            client, env=os.environ | {"SHOAL_BOARD": board_name}, text=True, timeout=30
-        )
-    lines = output.splitlines()
-    assert [line.split()[0] for line in lines] == ["200", "200", "422", "200", "a.txt", "b.txt"]
-    assert lines[0] == lines[1] != lines[3]
+def test_the_examples_handlers_run_with_no_board(monkeypatch, board_name):
+    monkeypatch.setenv("SHOAL_BOARD", board_name)
+    service = runpy.run_path(str(EXAMPLE / "service.py"))
+    service["app"].board = {"weights": {"label": "ones", "matrix": np.ones((256, 2))}}
+    assert service["embed"](["ab"]) == [service["Embedding"]("ones", [2, 2])]
+    assert board_name not in Blackboard.names()
+
+
+def test_the_example_labels_its_answers_and_follows_new_weights(tmp_path, board_name):
+    def run_client():
+        client = [sys.executable, shutil.copy(EXAMPLE / "client.py", tmp_path)]
+        return subprocess.check_output(client, text=True, timeout=60).splitlines()
+
+    service = (EXAMPLE / "service.py").read_text()
+    named = service.replace('"modelserver"', f'"{board_name}", state_dir="state"')
+    (tmp_path / "service.py").write_text(named)
+    with (
+        runpy.run_path(str(tmp_path / "service.py"))["app"].running(),
+        Blackboard(board_name) as board,
+    ):
+        lines, label = run_client(), board["weights"]["label"]
+        board["weights"] = {"label": "ones", "matrix": np.ones((256, 1))}
+        assert run_client()[0] == "200 Embedding(weights='ones', vector=[3.0])"
+    assert [line.split()[0] for line in lines[:4]] == ["200", "200", "422", "200"]
+    assert lines[0] == lines[1] != lines[3] and label in lines[0]
+    assert lines[5] == "b.txt failed: the text is empty" and label in lines[4] and label in lines[6]

@@ -43,7 +43,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_TASK_OPTIONS = {"kind", "batch", "wait", *TaskOptions.__annotations__}
+_TASK_OPTIONS = {"kind", "batch", "wait", "return_exceptions", *TaskOptions.__annotations__}
 _ANY_NUMBER = 1000  # of arguments, for *args
 _DIFFERS = (
     "differs when the daemon imports the file: declare nothing under "

@@ -51,6 +51,8 @@ class BoardConfig(ConfigTable, frozen=True, kw_only=True):
     when the daemon stops. The times of their writes go to `persist.times`, so that `age` in a rule
     goes on counting. They are restored when the daemon first meets a board, except for any that a
     program has already written there. A damaged file stops the start and is left as it is.
+
+    Versions start again after a reboot, so a label that must last belongs in the value.
     """
 
     @property
