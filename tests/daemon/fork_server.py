@@ -2,7 +2,8 @@
 
 Imports are most of what a command costs. The fork is a real process, with the caller's streams,
 directory and environment, which runs the real `main` and ends as any Python program does.
-With SHOAL_TEST_FRESH=1, each command gets a fresh interpreter instead.
+With SHOAL_TEST_FRESH=1, each command gets a fresh interpreter instead. So it does outside pytest,
+where trials and benchmarks measure memory and start-up.
 """
 
 import atexit
@@ -49,7 +50,8 @@ _STARTING_ENV = dict(os.environ)
 
 def can_fork(env):
     """Whether a fork would behave as a fresh interpreter does in this environment."""
-    return not env.get("SHOAL_TEST_FRESH") and _read_at_start(env) == _read_at_start(_STARTING_ENV)
+    is_wanted = "PYTEST_VERSION" in env and not env.get("SHOAL_TEST_FRESH")
+    return is_wanted and _read_at_start(env) == _read_at_start(_STARTING_ENV)
 
 
 class Fork:
