@@ -62,7 +62,7 @@ cdef class TaskRecord:
     serial: object = 0  # its place in the order of submission
     state: object = "ready"  # "ready" (which may yet have to wait), "running", or one of ENDINGS
     attempt: object = 0
-    refused: object = None  # when, by worker name
+    refused: object = None  # when, by worker name; a permanent failure is refused by EVERY_WORKER
     worker: object = None
     version: object = None
     pid: object = None
@@ -76,8 +76,9 @@ cdef class TaskRecord:
     disposable: object = False  # nobody is going to read its result
     exception: object = None  # the type of what its last attempt raised
     traceback: object = None
-    # Once its handler has returned futures: how many of `after` it was submitted with, and the
-    # encoded tree of its result. The rest of `after` are the tasks in that tree.
+    # Once its handler has returned futures: how many of `after` it was submitted with, the
+    # encoded tree of its result, and a third item if its children's failures count as results.
+    # The rest of `after` are the tasks in that tree.
     gather: object = None
     group: object = None  # it starts only once the earlier tasks of this group have ended
 

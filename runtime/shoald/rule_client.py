@@ -17,7 +17,8 @@ from shoal.decide.engine import Engine
 from shoal.decide.explain import explain, explain_digest
 from shoal.decide.governor import ANNOYANCE, EVERYTHING
 from shoal.decide.instance import QUIET, Firing, load_firings, load_states, load_values
-from shoal.decide.policy import Policy, Rule
+from shoal.decide.policy import Policy
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState, without_quiet_values
 from shoal.decide.topic_history import TOPIC_GROUP
 from shoal.errors import ShoalError

@@ -91,7 +91,8 @@ def out_of_reach(config: Config, user: str) -> dict[Path, str]:
 def _preamble(pipeline: Pipeline, user: str) -> Iterator[str]:
     config = pipeline.config
     yield "# Made by `shoal unit`. Make it again when the config's paths or devices change."
-    yield f"# Save it as /etc/systemd/system/shoal-{config.name}.service. It needs its user:"
+    yield f"# Save it in /etc/systemd/system as shoal.service, or shoal-{config.name}.service."
+    yield "# It needs its user:"
     yield f"#   useradd --system --user-group --shell /usr/sbin/nologin {user}"
     if writable := _writable(pipeline):
         yield "# and that user must be able to write in:"

@@ -5,6 +5,9 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
+HOUR = 3600.0
+DAY = 24 * HOUR
+
 _SECONDS = {
     "us": 1e-6,
     "µs": 1e-6,
@@ -13,9 +16,9 @@ _SECONDS = {
     "sec": 1.0,
     "m": 60.0,
     "min": 60.0,
-    "h": 3600.0,
-    "d": 86400.0,
-    "w": 604800.0,
+    "h": HOUR,
+    "d": DAY,
+    "w": 7 * DAY,
 }
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -26,7 +29,7 @@ _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _TERM = re.compile(rf"({_NUMBER})\s*([a-zµ]+)\s*")
 _SIZE = re.compile(rf"({_NUMBER})\s*([a-z]*)")
 _LONGEST_TEXT = 64
-_LONGEST_SECONDS = 100 * 365 * 86400.0  # well inside what a timeout in nanoseconds can hold
+_LONGEST_SECONDS = 100 * 365 * DAY  # well inside what a timeout in nanoseconds can hold
 
 
 def parse_duration(value: str | float) -> float:

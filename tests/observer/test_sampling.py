@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 import pytest
 
-from shoal.decide.policy import Rule
+from shoal.decide.rule import Rule
 from shoald.observer import _main_thread, _server
 from shoald.observer._api import Api
 from shoald.observer._key_listing import KeyListing

@@ -6,9 +6,9 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from shoal.decide.expression import Expression, has_window
-from shoal.decide.policy import HOUR, Rule
+from shoal.decide.rule import Rule
 from shoal.decide.scope import INTERACTION, IT
-from shoal.units import parse_duration
+from shoal.units import HOUR, parse_duration
 from shoald.config import Config
 
 _MORNING_MINUTES = 180  # a digest this soon after quiet hours is meant to sum up the night

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shoal.decide.expression import Expression
-from shoal.decide.policy import Fusion, Rule, doubt, fallback, fast_score
+from shoal.decide.policy import Fusion
+from shoal.decide.rule import Rule, doubt, fallback, fast_score
 from shoal.decide.schedule import next_run
 from shoal.decide.scope import Scope
 from shoal.units import format_duration

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from shoal.decide.policy import Rule
+from shoal.decide.rule import Rule
 from shoal.errors import ShoalError
 from shoal.tables import Table, parse_time
 

@@ -24,7 +24,7 @@ from shoald.process import keys as daemon_keys
 
 if TYPE_CHECKING:
     from shoal.board import Board
-    from shoal.decide.policy import Rule
+    from shoal.decide.rule import Rule
 
 Record = dict[str, Any]
 

@@ -15,7 +15,8 @@ from zoneinfo import ZoneInfo, available_timezones
 import msgspec
 from msgspec import field
 
-from shoal.decide.policy import Governor, Heartbeat, Rule
+from shoal.decide.policy import Governor, Heartbeat
+from shoal.decide.rule import Rule
 from shoald.config import _kinds, _parameters, executor, mcp, odd_spaces, rules, supervisor, swarm
 from shoald.config._convert import MAX_DEPTH, Converter
 from shoald.config.app_source import MAX_BYTES, AppSource, read_file

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shoal.decide.policy import DIGEST, Rule
+from shoal.decide.policy import DIGEST
+from shoal.decide.rule import Rule
 from shoal.decide.scope import IT, IT_KEY
 from shoald.fields import ConfigError, nearest
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shoal.decide.compiled import event_keys
-from shoal.decide.policy import Rule, doubt, fallback, fast_score
+from shoal.decide.rule import Rule, doubt, fallback, fast_score
 from shoald.fields import ConfigError
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta, field
 
 from shoal.decide.expression import Expression, check_key
-from shoal.decide.policy import DIGEST, MAX_OF_WRITES, Fusion, Outcome, Rule
+from shoal.decide.policy import DIGEST, Fusion, Outcome
+from shoal.decide.rule import MAX_OF_WRITES, Rule
 from shoal.decide.schedule import check_schedule
 from shoal.decide.scope import IT, IT_KEY, TIME_OF_DAY, ExpressionError
 from shoal.decide.template import Template

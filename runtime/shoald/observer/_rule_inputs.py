@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from shoal.board import Board, Entry
 from shoal.decide.expression import Expression
-from shoal.decide.policy import Policy, Rule
+from shoal.decide.policy import Policy
+from shoal.decide.rule import Rule
 from shoal.errors import ShoalError
 from shoald import rule_client
 from shoald.observer._key_listing import plottable

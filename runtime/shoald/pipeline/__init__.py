@@ -10,7 +10,8 @@ from typing import Self
 
 from shoal.decide.arguments import without
 from shoal.decide.expression import Expression
-from shoal.decide.policy import ActionPolicy, Fusion, Policy, Rule
+from shoal.decide.policy import ActionPolicy, Fusion, Policy
+from shoal.decide.rule import Rule
 from shoal.decide.template import Template
 from shoald.config import Config
 from shoald.config.rules import sources

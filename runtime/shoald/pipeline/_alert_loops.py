@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from shoal.decide.policy import Rule
+from shoal.decide.rule import Rule
 from shoald.config import Config
 from shoald.config.rules import sources
 from shoald.kinds import Action

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import asdict
 
 from shoal.decide.expression import Expression
-from shoal.decide.policy import Rule
+from shoal.decide.rule import Rule
 from shoal.decide.scope import IT, IT_KEY
 from shoal.decide.template import Template
 from shoald.config import Config

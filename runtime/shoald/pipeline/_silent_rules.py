@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from shoal.decide.expression import Expression
-from shoal.decide.policy import Rule
+from shoal.decide.rule import Rule
 from shoal.decide.scope import TIME_OF_DAY
 from shoald.fields import nearest
 from shoald.kinds import CapturedKeys

@@ -9,7 +9,8 @@ from itertools import islice
 from shoal.board import Board
 from shoal.decide.expression import Expression
 from shoal.decide.governor import EVERY_RULE
-from shoal.decide.policy import Policy, Rule
+from shoal.decide.policy import Policy
+from shoal.decide.rule import Rule
 from shoal.decide.unrouted import unrouted_entry
 from shoal.errors import ShoalError
 from shoal.units import format_duration

@@ -21,12 +21,12 @@ from shoal.decide._function_state import LONG_MEMORY, FunctionState
 from shoal.decide._key_cache import RECENT_VALUES, CachedKey, KeyCache, Recent
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import QUIET, InstanceState, RuleInstance, load_instances
-from shoal.decide.policy import DAY
 from shoal.decide.prompt import cut
 from shoal.decide.saved_state import VOLATILE, entry_name
 from shoal.decide.scope import IT, IT_KEY, UNKNOWN, Scope, StatefulCall, Thunk
 from shoal.decide.unrouted import UnroutedWrites
 from shoal.time_limit import time_limited
+from shoal.units import DAY
 
 MAX_VALUES = 100_000
 MAX_VALUE_CHARACTERS = 4096

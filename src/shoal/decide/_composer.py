@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from shoal.decide import policy as rules
 from shoal.decide._clock import Clock
 from shoal.decide._key_cache import CachedKey, KeyCache
 from shoal.decide._learning import Learning
@@ -11,6 +10,7 @@ from shoal.decide.governor import RecipientLimits
 from shoal.decide.instance import Firing, RuleInstance
 from shoal.decide.notice import Notice, compose, shorten, shown
 from shoal.decide.policy import Policy
+from shoal.decide.rule import fast_score
 from shoal.decide.scope import TIME_OF_DAY, UNKNOWN
 
 _NOTICES_IN_ROOM = 32
@@ -33,7 +33,7 @@ class Composer:
         if instance.compiled.score is not None:
             return instance.compiled.score
         disturbs = self._policy.actions[action_of(instance.compiled, part)].disturbs
-        return rules.fast_score(
+        return fast_score(
             instance.fraction(instance.value, 1.0),
             instance.fraction(instance.urgency, 0.0),
             disturbs=disturbs,

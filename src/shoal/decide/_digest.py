@@ -13,9 +13,11 @@ from shoal.decide._group import LINE_CHARACTERS, MAX_LINES, list_names
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import Firing, RuleInstance, Verdict
 from shoal.decide.notice import abridged, shorten, standalone
-from shoal.decide.policy import DAY, DIGEST, Digest, Rule
+from shoal.decide.policy import DIGEST, Digest
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState
 from shoal.decide.schedule import ScheduleTimer
+from shoal.units import DAY
 
 if TYPE_CHECKING:
     from shoal.decide._notifier import Notifier

@@ -15,7 +15,8 @@ from shoal.decide._parts import resolving_actions
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict
 from shoal.decide.notice import Notice, abridged, shorten, standalone
-from shoal.decide.policy import Policy, Rule
+from shoal.decide.policy import Policy
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState, entry_name
 
 if TYPE_CHECKING:

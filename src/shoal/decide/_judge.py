@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from shoal.decide import policy as rules
 from shoal.decide._clock import Clock
 from shoal.decide._learner import Recall
 from shoal.decide._parts import firing_of, instance_of
@@ -17,6 +16,7 @@ from shoal.decide.llm_queue import LlmQueue, LlmResult, build_call, form_of
 from shoal.decide.notice import Notice, event_digest
 from shoal.decide.policy import Fusion, Outcome, Policy
 from shoal.decide.prompt import Answer, excerpt
+from shoal.decide.rule import doubt, fallback
 from shoal.decide.saved_state import SavedState
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Judge:
         dismissals = (
             0 if is_spared else self._topics.dismissals(compiled.rule.name, self._clock.now)
         )
-        return rules.doubt(compiled.rule, score, dismissals)
+        return doubt(compiled.rule, score, dismissals)
 
     def ask(self, notice: Notice, instance: RuleInstance) -> None:
         rule = instance.rule
@@ -137,7 +137,7 @@ class Judge:
             if shown:
                 verdict.reason += f" (a shared call: it saw only {excerpt(shown.message)!r})"
         else:
-            outcome = rules.fallback(rule, notice.score)
+            outcome = fallback(rule, notice.score)
             why = result if isinstance(result, str) else "the rule changed while the model thought"
             verdict.reason = f"fallback: {why}"
         unsure = self.doubt(compiled, notice.part, notice.score)

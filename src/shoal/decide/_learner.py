@@ -15,9 +15,11 @@ from msgspec.structs import astuple
 
 from shoal.decide._clock import Clock
 from shoal.decide._features import Features, templates_of
-from shoal.decide.policy import DAY, Outcome, Rule
+from shoal.decide.policy import Outcome
 from shoal.decide.prompt import Answer, excerpt
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState, entry_name
+from shoal.units import DAY
 
 MAX_CASES = 1000
 CASE_BYTES = 2048  # at most, where they are stored

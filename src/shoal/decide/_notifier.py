@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from math import inf
 from typing import Any
 
-from shoal.decide import policy as rules
 from shoal.decide._clock import Clock
 from shoal.decide._composer import Composer
 from shoal.decide._decision_log import DecisionLog
@@ -26,6 +25,7 @@ from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict, Wait
 from shoal.decide.notice import Notice, event_digest
 from shoal.decide.policy import Policy
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState
 from shoal.decide.topic_history import TopicHistory
 
@@ -40,7 +40,7 @@ _ENDINGS = {
 }
 
 
-def _sure_reason(rule: rules.Rule) -> str:
+def _sure_reason(rule: Rule) -> str:
     return "the rule is urgent" if rule.urgent else "the rule is sure"
 
 

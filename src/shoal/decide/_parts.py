@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance
 from shoal.decide.notice import Notice
-from shoal.decide.policy import ActionPolicy, Rule
+from shoal.decide.policy import ActionPolicy
+from shoal.decide.rule import Rule
 
 _PROGRESS = "due", "waiting", "deferrals", "verdict", "topic", "sent", "last", "message", "settled"
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from shoal.decide.expression import Expression
-from shoal.decide.policy import Policy, Rule, doubt, fast_score
+from shoal.decide.policy import Policy
+from shoal.decide.rule import Rule, doubt, fast_score
 from shoal.decide.scope import IT, IT_KEY, TIME_OF_DAY
 from shoal.decide.template import Template
 

@@ -13,9 +13,9 @@ from msgspec import Struct, convert, field, to_builtins
 
 from shoal.decide._clock import Clock
 from shoal.decide._key_cache import KeyCache
-from shoal.decide.policy import DAY, HOUR, Governor
+from shoal.decide.policy import Governor
 from shoal.decide.saved_state import SavedState, entry_name
-from shoal.units import format_duration
+from shoal.units import DAY, HOUR, format_duration
 
 MODE = "user.mode"
 EVERYTHING = ""  # the topic of a mute that has none

@@ -14,7 +14,7 @@ from shoal.decide._key_cache import CachedKey, KeyCache, Recent
 from shoal.decide._reboot import CarriedFiring, digest
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.expression import Expression
-from shoal.decide.policy import Rule
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import VOLATILE, SavedState, entry_name
 from shoal.decide.scope import IT, IT_KEY, TIME_OF_DAY, UNKNOWN, Scope, StatefulCall, Thunk
 from shoal.time_limit import time_limited

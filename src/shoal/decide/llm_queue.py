@@ -14,11 +14,11 @@ from shoal.decide._clock import Clock, Timer
 from shoal.decide.functions import shape
 from shoal.decide.instance import RuleInstance
 from shoal.decide.notice import Notice, event_digest, size_of
-from shoal.decide.policy import DAY, Fusion, Policy
+from shoal.decide.policy import Fusion, Policy
 from shoal.decide.prompt import Answer
 from shoal.decide.saved_state import Allowance, SavedState, entry_name
 from shoal.decide.scope import UNKNOWN
-from shoal.units import format_duration
+from shoal.units import DAY, format_duration
 
 MAX_CALLS_AT_ONCE = 2
 MAX_QUESTIONS = 64  # that notices of one shape share

@@ -7,9 +7,9 @@ from math import inf
 from cronsim import CronSim, CronSimError
 
 from shoal.decide._clock import Clock, Timer
-from shoal.decide.policy import HOUR, Rule
+from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState
-from shoal.units import format_duration
+from shoal.units import HOUR, format_duration
 
 _ALIASES = {
     "@hourly": "0 * * * *",

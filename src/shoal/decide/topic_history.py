@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shoal.decide.policy import DAY
 from shoal.decide.saved_state import SavedState, entry_name
+from shoal.units import DAY
 
 TOPIC_GROUP = "topic"
 MAX_TOPICS = 1000
