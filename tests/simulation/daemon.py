@@ -14,6 +14,7 @@ from importlib import import_module
 import paho.mqtt.client
 
 from shoal import Blackboard, BoardFull, ShoalError, TaskBus, cgroup, time_limit
+from shoal.tasks import _group_commit
 from shoal.tasks.task import UnknownTask
 from shoald import executor, rule_client
 from shoald.backtest.replay import Backtest, InputStep
@@ -37,6 +38,7 @@ NAMES = {
     "capture.m": "mqtt",
     "persist": "persist",
 }
+LEAD_SECONDS = _group_commit.LEAD_SECONDS + _group_commit.LOOK_AGAIN_SECONDS
 BOARD_BYTES = 4 << 20
 _PAGE = LivenessPage()  # one for all, since no supervisor reads it
 

@@ -200,6 +200,9 @@ def _install_threads(machine):
         def release(self, *_):
             self._is_held = False
 
+        def locked(self):
+            return self._is_held
+
         def _is_free(self):
             return not self._is_held
 

@@ -180,6 +180,13 @@ REGRESSIONS = {
     "a task that was done may be forgotten after a step forward and a reboot": _history(
         _ABSENT, ("step_clock", 3600), ("reboot", 1), has_executor=True
     ),
+    "a task that was superseded may be forgotten on a full board": _history(
+        Rule("r", ("a",), {"when": "a > 5", "action": "direct", "resolved": "direct"}),
+        *(("set_receiver", "direct", "down"), ("set", "a", 9.0), ("set", "a", 4.0), ("fill",)),
+        *(("stop", "rules"), ("wait", 2), ("set", "a", 7.0), ("wait", 2), ("recover",)),
+        *(("wait", 1), ("fill",)),
+        has_executor=True,
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

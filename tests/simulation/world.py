@@ -85,7 +85,7 @@ class World:
         self._restart_at = {}
         self._expiries = []
         self._fillers = 0
-        self._outlived = {}  # finished tasks' states, where a reboot may find their `keep` over
+        self._outlived = {}  # the states of finished tasks that may be forgotten before the end
         self._calm, self._is_out = 0.0, False
         self._board = self._watch = None
 
@@ -193,6 +193,7 @@ class World:
 
     def fill(self):
         self._note("fill")
+        self._note_finished_tasks()  # "A full board"
         for size in _FILLER_BYTES:
             with suppress(BoardFull):
                 while True:
@@ -224,10 +225,8 @@ class World:
         machine, board = self._machine, self._board
         had = {key: board.get(key) for glob in histories.INPUTS for key in board.keys(glob)}
         off = machine.now
-        if self.trace.times("step_clock") and self._setup.has_executor:  # "Reboots"
-            ids = [notice.record["id"] for notice in self.trace.notices]
-            states = daemon.task_states(board, self._pipeline, ids, after_reboot=False)
-            self._outlived |= {id: state for id, state in states.items() if state in _ENDINGS}
+        if self.trace.times("step_clock"):  # "Reboots"
+            self._note_finished_tasks()
         self._power_off()
         machine.tick(round((seconds + histories.ODD_SECONDS / 7) * SECOND))
         machine.boot()
@@ -259,6 +258,12 @@ class World:
 
     def _note(self, fault, process=None):
         self.trace.disturbed.setdefault((fault, process), []).append(self._machine.now)
+
+    def _note_finished_tasks(self):
+        if self._setup.has_executor and not self._fillers:
+            ids = [notice.record["id"] for notice in self.trace.notices]
+            states = daemon.task_states(self._board, self._pipeline, ids, after_reboot=False)
+            self._outlived |= {id: state for id, state in states.items() if state in _ENDINGS}
 
     def _is_alive(self, name):
         return name in self._processes and not self._processes[name].is_dead
@@ -383,6 +388,8 @@ class World:
     def _task_states(self):
         trace = self.trace
         ids = [notice.record["id"] for notice in trace.notices if notice.record["task"]]
+        if not ids:
+            return {}
         return daemon.task_states(self._board, self._pipeline, ids, bool(trace.reboots))
 
     def _finish(self):

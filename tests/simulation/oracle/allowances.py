@@ -80,7 +80,7 @@ def _differences_in_outage(evidence, rule, start, end):
             key == "m.x" and _outran_history(evidence, start, end)
         ):
             yield "Unread values"
-        elif is_stepped and (rule.is_paced or rule.looks_back):
+        elif is_stepped and (rule.is_paced or rule.looks_back or rule["group"]):
             yield "Clock steps"
 
 

@@ -57,8 +57,14 @@ class Evidence:
 
     def is_unsaved(self, at, record):
         """Whether a reboot came before the decision could be on disk ("Reboots")."""
-        is_cut_off = any(each.calm <= at <= each.off for each in self.trace.reboots)
+        is_cut_off = any(self._saved_until(each) <= at <= each.off for each in self.trace.reboots)
         return is_cut_off and record["id"] not in self.trace.tasks
+
+    def _saved_until(self, reboot):
+        """The journal waits a moment for rules that were killed while they led a sync."""
+        kills = self.trace.times("kill", "rules")
+        recent = [at for at in kills if reboot.off - daemon.LEAD_SECONDS <= at <= reboot.off]
+        return min([reboot.calm, *(self.outage_at(at)[0] for at in recent)])
 
     def is_forgotten(self, record):
         """Whether its task ran, and was then dropped to make room ("A full board")."""
