@@ -14,6 +14,7 @@ QUIET = '[governor]\nquiet_hours = "23:00-07:00"\n'
 FIX = '[action.fix]\nkind = "log"\nlimit = "2/1h"\nexhausted = "page"\n'
 ESCALATE = 'escalate = { after = "15m", action = "page" }\n'
 SHARE = 'count_over(log, "2m") >= 2 and count_over(log > 0, "2m") / count_over(log, "2m") > 0.5'
+SUM = 'sum_over(log["status"], "1h") > 200'
 LATE = 'age(export) > "6h"'
 PERSIST = '[board]\npersist = ["exp*"]\n'
 CERT = '[capture.cert]\nkind = "command"\nargv = ["true"]\nevery = "1h"\n'
@@ -53,6 +54,11 @@ def digest(at):
             FIX + rule("x", action="fix", repeat="5m", resolved="page"),
             "never told: add escalate",
             FIX + rule("x", action="fix", repeat="5m", resolved="page") + ESCALATE,
+        ),
+        (
+            ACCESS + rule(SUM),
+            r"""add clear = 'count_over\(log\["status"\], "1h"\) == 0 or not sum_over""",
+            ACCESS + rule(SUM, clear=f'count_over(log["status"], "1h") == 0 or not {SUM}'),
         ),
         (CERT + rule('cert["time"] - now() < 14'), '"14d"', CERT + rule('cert - now() < "14d"')),
         (CERT + rule("2 < age(cert)"), '"2h"', CERT + rule("2 < age(x) or cert - now() < 0")),

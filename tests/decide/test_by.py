@@ -35,6 +35,12 @@ def held(run):
     return sorted(run.engine.rules["r"].instances)
 
 
+def test_the_sum_of_a_value_that_goes_quiet_falls_to_zero():
+    text = by_ip('sum_over(log["n"], "1h") > 200', resolved="note")
+    run = feed(Driver(text), (0, "a", 250), (DAY, "a", 250))
+    assert run.story == [(0, "act"), (HOUR, "resolved"), (DAY, "act")]
+
+
 def test_each_value_has_windows_of_its_own_and_is_dropped_when_idle():
     run = feed(Driver(BAN), *enumerate("abcaba"))
     assert (run.messages, held(run)) == (["a"], ["a", "b", "c"])

@@ -199,6 +199,35 @@ def test_what_is_found_well_after_a_reboot_does_not_escalate():
     assert run.set(HOUR + 5, x=0).until(DAY).acts == [0]
 
 
+def restarts(more="", **fields):
+    """Down at 0 and 10 minutes, which uses up the restarts, and for a third time at 20."""
+    text = f'[action.fix]\nkind = "log"\nlimit = "2/1h"\n{more}{BOSS}'
+    run = Driver(text + rule("x", action="fix", resolved="boss", urgent=True, **fields) + ESCALATE)
+    for minute, is_down in (0, True), (3, False), (10, True), (13, False), (20, True):
+        run.set(minute * MINUTE, x=is_down)
+    return run
+
+
+def boss_heard(run):
+    return [
+        (run.time_of(d.record), d.record["outcome"]) for d in run.decisions if d.action == "boss"
+    ]
+
+
+@pytest.mark.parametrize(("fields", "wait"), [({}, 0), ({"group": "1m", "for_each": "x*"}, MINUTE)])
+def test_a_restart_that_its_limit_holds_still_escalates(fields, wait):
+    run = restarts(**fields).set(50 * MINUTE, x=False).until(HOUR)
+    assert boss_heard(run) == [(35 * MINUTE + wait, "act"), (50 * MINUTE + wait, "resolved")]
+
+
+def test_whoever_heard_that_a_limit_was_reached_hears_the_all_clear_and_no_digest_repeats_it():
+    run = restarts(f'exhausted = "boss"\n{DIGEST}')
+    run.restart()
+    run.set(25 * MINUTE, x=False).until(DAY)
+    assert boss_heard(run) == [(20 * MINUTE, "held"), (25 * MINUTE, "resolved")]
+    assert "digest" not in [record["rule"] for record in run.records()]
+
+
 def test_a_group_escalates_those_that_nobody_acknowledged():
     run = Driver(batteries() + ESCALATE + BOSS).set(0, {"b.a": 1, "b.b": 2, "b.c": 3})
     acknowledge(run, 100, "low", "b.b")

@@ -15,6 +15,7 @@ from shoald.kinds.capture import LineCapture
 from shoald.pipeline import Pipeline
 
 Record = dict[str, Any]
+_MOST_SHOWN = 20
 
 
 def keys_read(pipeline: Pipeline) -> set[str]:
@@ -100,10 +101,13 @@ def _about_miss(
     words = expected.outcome, expected.action, expected.message and repr(expected.message)
     what = " ".join(filter(None, words)) or "decisions"
     yield f"{expected.rule}: expected {wanted} {what}, and got {found}"
-    for record in [record for record in records if record["rule"] == expected.rule][:5]:
+    own = [record for record in records if record["rule"] == expected.rule]
+    for record in own[:_MOST_SHOWN]:
         at = format_duration(record["trace"]["decided"] - start)
         instead = f", so {record['exhausted']} ran" if "exhausted" in record else ""
         yield f"  at {at}: {record['outcome']}, {record['message']!r} ({record['reason']}{instead})"
+    if len(own) > _MOST_SHOWN:
+        yield f"  and {len(own) - _MOST_SHOWN:,} more"
 
 
 def _about_tables(test: Test, expected: Expectation, config: Config) -> Iterator[str]:

@@ -15,10 +15,11 @@ _MORNING_MINUTES = 180  # a digest this soon after quiet hours is meant to sum u
 _SMALL_NUMBER = 100  # of days, hours or minutes
 
 
-def of_rule(rule: Rule, config: Config) -> Iterator[str]:
+def of_rule(rule: Rule, config: Config, events: frozenset[str]) -> Iterator[str]:
     when = Expression(rule.condition).tree
     yield from _of_exhausted(rule, config)
     yield from _of_share(rule, when)
+    yield from _of_sum(rule, when, events)
     yield from _of_ages(rule, when, config)
     yield from _of_units(when, config)
 
@@ -83,8 +84,25 @@ def _of_share(rule: Rule, when: ast.expr) -> Iterator[str]:
         rest = [part for part in when.values if part not in floors]
         over = ast.UnaryOp(ast.Not(), rest[0] if len(rest) == 1 else ast.BoolOp(ast.And(), rest))
         clear = ast.unparse(ast.BoolOp(ast.And(), [*floors, over]))
-        quoted = f'"""{clear}"""' if '"' in clear else f"'{clear.replace(chr(39), chr(34))}'"
-        yield f"it clears when the events only stop, however bad the share: add clear = {quoted}"
+        clear = _quoted(clear)
+        yield f"it clears when the events only stop, however bad the share: add clear = {clear}"
+
+
+def _of_sum(rule: Rule, when: ast.expr, events: frozenset[str]) -> Iterator[str]:
+    """An empty window is unknown, so a sum of events may never be seen to fall."""
+    match when:
+        case ast.Compare(ast.Call(ast.Name("sum_over"), [added, span]), [ast.Gt() | ast.GtE()]):
+            added_up = Expression(ast.unparse(added)).keys
+            if added_up & events and not (rule.by or rule.clear or rule.on == "each"):
+                none = f"count_over({ast.unparse(added)}, {ast.unparse(span)}) == 0"
+                clear = _quoted(f"{none} or not {ast.unparse(when)}")
+                yield f"one large event can keep it firing until the next: add clear = {clear}"
+
+
+def _quoted(expression: str) -> str:
+    if '"' in expression:
+        return f'"""{expression}"""'
+    return "'" + expression.replace("'", '"') + "'"
 
 
 def _has_share(node: ast.expr) -> bool:

@@ -33,7 +33,8 @@ def review(pipeline: Pipeline) -> Review:
     for rule in config.rule:
         lines += _describe(rule, config)
         lines += [f"  warning: {why}" for why in pipeline.silent_rules[rule.name]]
-        lines += [f"  warning: {why}" for why in _pitfalls.of_rule(rule, config)]
+        pitfalls = _pitfalls.of_rule(rule, config, pipeline.rules.policy.events)
+        lines += [f"  warning: {why}" for why in pitfalls]
     for rule in pipeline.rules.policy.rules[len(config.rule) :]:  # those that Shoal adds
         lines += _describe(replace(rule, trigger=()), config)
     lines += _approvals(config)

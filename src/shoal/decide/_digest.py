@@ -170,7 +170,7 @@ class DailyDigest:
             if held := notifier.limiter.check_limits(notice, verdict, is_new=not self._is_held):
                 self._is_held = True
                 self._save()
-                return self._clock.set(self._timer, held[1])
+                return self._clock.set(self._timer, held.until)
             self._last_id = notifier.limiter.deliver(notice, verdict)["id"]
             self._last, self._lost = tally, _Tally()
             for instance, part in replaceable:

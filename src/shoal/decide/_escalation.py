@@ -28,12 +28,14 @@ class Escalations:
         self._notifier, self._actions, self._clock = notifier, policy.actions, clock
 
     def begin(self, instance: RuleInstance, sent: Firing, action: str) -> None:
-        """A notice has gone out. The wait begins with the first that a person could answer."""
+        """The wait begins with the first notice that a person could answer, or else with any."""
         firing, settings, now = instance.firing, instance.rule.escalate, self._clock.present
         if not (firing and settings) or firing.escalation or firing.acknowledged:
             return
         if self._actions[action].disturbs or not instance.compiled.disturbs or not firing.parts:
-            firing.escalation = Firing(now, None, topic=sent.topic, message=sent.sent or "")
+            firing.escalation = Firing(
+                now, None, topic=sent.topic, message=sent.sent or sent.message
+            )
             self._notifier.wait(instance, firing.escalation, None, now + settings.after)
 
     def adopt(self, instance: RuleInstance, firing: Firing) -> None:
@@ -47,7 +49,7 @@ class Escalations:
         elif part and settings and part.due is not None and not part.waiting:
             part.due = part.since + settings.after
         elif settings:
-            for action in sorted(told_actions(instance.compiled, firing)):
+            for action in sorted(told_actions(instance.compiled, firing) & self._actions.keys()):
                 self.begin(instance, firing.part(action) or firing, action)
 
     def set_timer(self, instance: RuleInstance) -> None:

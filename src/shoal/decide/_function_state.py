@@ -36,6 +36,7 @@ class CallSite(NamedTuple):
     saved: SavedState
     cache: KeyCache
     is_firing: Callable[[str], bool]  # whether the rule of that name is, for this instance
+    is_routed: bool  # it sees only the writes that had one value of `by`
 
 
 class FunctionState:

@@ -220,18 +220,18 @@ class NoticeGroups:
             limiter.send_resolved(notice, group.verdict)
         elif held := limiter.check_limits(notice, group.verdict, group.is_new, since):
             for instance, part, _ in members:
-                self._notifier.wait(instance, part, *held)
+                self._notifier.mark_held(instance, part, held, group.verdict.action)
             lose, action = partial(limiter.lose, group.rule), group.verdict.action
             for key, line in group.lines.items():
                 lose(
                     line.topic or f"{group.rule}:{key}",
                     line.message or key,
                     action,
-                    held[0],
+                    held.by,
                     line.count,
                 )
             if group.overflow:
-                lose(group.topic, f"more of {group.rule}", action, held[0], group.overflow)
+                lose(group.topic, f"more of {group.rule}", action, held.by, group.overflow)
         else:
             self._deliver(group, members, notice)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,6 +27,12 @@ from shoal.decide.topic_history import TopicHistory
 
 if TYPE_CHECKING:
     from shoal.decide._digest import DailyDigest
+
+
+class Held(NamedTuple):
+    by: Wait
+    until: float  # when to try again
+    exhausted: str | None  # the action that has just run in its place
 
 
 class Limiter:
@@ -68,16 +74,15 @@ class Limiter:
 
     def check_limits(
         self, notice: Notice, verdict: Verdict, is_new: bool, since: float | None = None
-    ) -> tuple[Wait, float] | None:
-        """What holds the notice, and when to try again. A new hold is recorded.
+    ) -> Held | None:
+        """What holds the notice, if anything. A new hold is recorded.
 
         `since` is when its latest firing began, of which an earlier `exhausted` cannot have told.
         """
         by_governor, by_limit = self.find_holds(verdict.action, notice, None, verdict.arguments)
         if not (hold := by_governor or by_limit):
             return None
-        until = self._record_hold(notice, verdict, hold, is_new, hold is by_limit, since)
-        return "governor" if by_governor else "limit", until
+        return self._record_hold(notice, verdict, hold, is_new, hold is by_limit, since)
 
     def lose(
         self, rule: str, topic: str, message: str | None, action: str, held_by: Wait, count: int = 1
@@ -154,8 +159,8 @@ class Limiter:
         is_new: bool,
         is_limit: bool,
         since: float | None = None,
-    ) -> float:
-        """Record the hold once, and run `exhausted` if it is due. Returns when to try again."""
+    ) -> Held:
+        """Record the hold once, and run `exhausted` if it is due."""
         action, until = verdict.action, hold.until
         account = self.limits.account_of(action, notice, verdict.arguments)
         exhausted = self._policy.actions[action].exhausted if is_limit else None
@@ -174,4 +179,4 @@ class Limiter:
             self.limits.ran_exhausted(action, account)
             more = held_suffix(self._send(exhausted, record, notice) or {}, notice.rule)
             self._log.decisions[-1].extra["message"] = f"{hold.reason}: {notice.message}{more}"
-        return until
+        return Held("limit" if is_limit else "governor", until, exhausted)

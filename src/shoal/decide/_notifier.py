@@ -13,7 +13,7 @@ from shoal.decide._group import NoticeGroups
 from shoal.decide._judge import Judge
 from shoal.decide._key_cache import CachedKey, KeyCache
 from shoal.decide._learning import Learning
-from shoal.decide._limiter import Limiter
+from shoal.decide._limiter import Held, Limiter
 from shoal.decide._parts import (
     action_of,
     firing_of,
@@ -223,6 +223,13 @@ class Notifier:
         if instance.rule.escalate:
             self.escalations.begin(instance, firing, action)
 
+    def mark_held(self, instance: RuleInstance, firing: Firing, held: Held, action: str) -> None:
+        firing.exhausted = held.exhausted or firing.exhausted
+        self.wait(instance, firing, held.by, held.until)
+        # A remedy that may not run again leaves the trouble as it is, with nobody told.
+        if instance.rule.escalate and not self._policy.actions[action].disturbs:
+            self.escalations.begin(instance, firing, action)
+
     def hold(
         self, notice: Notice, instance: RuleInstance | None, firing: Firing | None, verdict: Verdict
     ) -> bool:
@@ -234,9 +241,9 @@ class Notifier:
             firing.verdict = verdict
             if is_new or not firing.message:
                 firing.message, firing.topic = notice.message[:1000], notice.topic
-            self.wait(instance, firing, *held)
+            self.mark_held(instance, firing, held, verdict.action)
         else:
-            self.limiter.lose(notice.rule, notice.topic, notice.message, verdict.action, held[0])
+            self.limiter.lose(notice.rule, notice.topic, notice.message, verdict.action, held.by)
         return True
 
     def resolve(self, instance: RuleInstance, firing: Firing, cause: CachedKey | None) -> None:
@@ -246,14 +253,16 @@ class Notifier:
             if name == ESCALATION or not (part.verdict and part.verdict.action in actions):
                 continue
             if part.waiting in ("governor", "limit"):
-                message = None if part.is_in_digest else part.message or rule.name
+                is_told = part.is_in_digest or part.exhausted
+                message = None if is_told else part.message or rule.name
                 self.limiter.lose(rule.name, part.topic, message, part.verdict.action, part.waiting)
             elif part.waiting == "group":
                 self.groups.cleared(instance, part)
         if not rule.resolved or not (told := told_actions(instance.compiled, firing)):
             return
         notice = self.composer.compose(instance, cause)
-        notice.topic = next(part.topic for _, part in firing.named_parts() if part.sent is not None)
+        parts = (part for _, part in firing.named_parts())
+        notice.topic = next(p.topic for p in parts if p.sent is not None or p.exhausted)
         reason = "its key ended" if instance.it and not instance.it.exists else "the rule cleared"
         for action in resolving_actions(rule, told, actions):
             if rule.group:

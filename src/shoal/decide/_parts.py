@@ -9,6 +9,7 @@ from shoal.decide.policy import ActionPolicy
 from shoal.decide.rule import Rule
 
 _PROGRESS = "due", "waiting", "deferrals", "verdict", "topic", "sent", "last", "message", "settled"
+_PROGRESS += ("exhausted",)
 
 
 def action_of(compiled: CompiledRule, part: str | None) -> str:
@@ -33,7 +34,8 @@ def firing_of(notice: Notice, rules: Mapping[str, CompiledRule]) -> Firing | Non
 def told_actions(compiled: CompiledRule, firing: Firing) -> set[str]:
     """Those that have been run for the firing."""
     parts = firing.named_parts()
-    return {action_of(compiled, name) for name, part in parts if part.sent is not None}
+    sent = {action_of(compiled, name) for name, part in parts if part.sent is not None}
+    return sent | {part.exhausted for _, part in parts if part.exhausted}
 
 
 def resolving_actions(

@@ -33,6 +33,11 @@ class Moments(Window):
     _total = 0
     _squares = 0
 
+    def __init__(self, site: CallSite) -> None:
+        super().__init__(site)
+        # A sensor that goes quiet has not read 0, but a user who stops has done nothing.
+        self._empty_sum = 0.0 if site.is_routed else UNKNOWN
+
     def _enter(self, value: float) -> None:
         scaled = self._scaled(value)
         self._total += scaled
@@ -52,7 +57,7 @@ class Moments(Window):
         return numerator * (self._scale // denominator)
 
     def sum(self) -> Any:
-        return self._total / self._scale if self.count() else UNKNOWN
+        return self._total / self._scale if self.count() else self._empty_sum
 
     def mean(self) -> Any:
         return self._total / (self._scale * count) if (count := self.count()) else UNKNOWN

@@ -283,7 +283,11 @@ _ROWS = (
         _WINDOWED,
         Moments.sum,
         Moments,
-        doc="The sum of the writes in the window.",
+        doc="""The sum of the writes in the window.
+
+        With none it is unknown, so a firing goes on until the next write. For a value of `by` it is
+        then 0.
+        """,
     ),
     Function(
         'zscore(cpu, "5m")',

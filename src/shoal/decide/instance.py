@@ -84,6 +84,7 @@ class Firing(Struct, array_like=True, omit_defaults=True):
     message: str = ""  # of a notice that waits, in case its values are gone by then
     is_in_digest: bool = False  # a digest has told of the notice that is held
     settled: float | None = None  # when its latest notice was sent or silenced
+    exhausted: str | None = None  # the action that ran in its place, while a limit held it
 
     def part(self, name: str | None) -> "Firing | None":
         if name is None:
@@ -225,9 +226,17 @@ class RuleInstance(Scope):
     ) -> FunctionState:
         # The name leaves out `for` and thresholds, so that tuning those keeps a window's samples.
         name = f"{call.state.saved_as(call)} {(self.rule.name, self.key, call.text, call.span)!a}"
-        cache = self._cache
+        cache, is_routed = self._cache, not self.compiled.routed.isdisjoint(call.keys)
         site = CallSite(
-            call, name, source, followed, self._clock, cache.saved, cache, self._sees_firing
+            call,
+            name,
+            source,
+            followed,
+            self._clock,
+            cache.saved,
+            cache,
+            self._sees_firing,
+            is_routed,
         )
         state: FunctionState = call.state(site)
         return state

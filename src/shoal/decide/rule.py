@@ -30,9 +30,10 @@ class Escalation(Settings, frozen=True, kw_only=True):
     after: Period
     """The time from the first notice.
 
-    The time begins when a notice really goes out, so a held notice does not start it. With a list
-    of actions, it begins with the first that disturbs. It runs on even if that action then fails,
-    or `when` becomes unknown.
+    The time begins when a notice really goes out, so a held page does not start it. With a list
+    of actions, it begins with the first that disturbs. If none does, as with a restart, it also
+    begins when one is held by its `limit`. It runs on even if the action then fails, or `when`
+    becomes unknown.
 
     After a reboot, an overdue escalation waits for 30 s, in case keys come back and show that the
     firing is over.
@@ -281,9 +282,9 @@ class Rule(Settings, frozen=True, kw_only=True):
     """The actions to run when it clears.
 
     Nobody is told that a trouble is over unless they were told of it. So an action that is also in
-    `action` or `escalate` runs only if it ran for this firing. If the rule has actions that disturb
-    and all of them were held, no other action that disturbs runs either. A resolved notice that is
-    due passes the governor's limits and every mute.
+    `action` or `escalate` runs only if it ran for this firing, perhaps as another's `exhausted`. If
+    the rule has actions that disturb and all of them were held, no other action that disturbs runs
+    either. A resolved notice that is due passes the governor's limits and every mute.
 
     The message is `Resolved: ` and `message`, with the values as they are then. To word it
     differently, let `message` ask `firing` about its own rule, as in `'app is {"down" if
