@@ -21,7 +21,7 @@ async def request(text: str) -> tuple[int, object]:
     except DeadlinePassed:
         return 504, "the model took too long"
     except TaskFailed as failure:
-        return 422 if failure.permanent else 503, failure.reason
+        return 422 if failure.permanent else 503, failure.message
 
 
 async def main() -> None:

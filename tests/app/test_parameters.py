@@ -160,7 +160,9 @@ def test_each_customer_has_a_limit_and_each_held_event_goes_to_exhausted():
         *[("held", "escalate")] * 2,
         ("act", None),
     ]
-    assert sim.decisions[2]["reason"] == "refund has reached its limit of 1/1d for ann"
+    assert sim.decisions[2]["reason"] == (
+        "refund has reached its limit of 1/1d for ann (the model chose refund: the test says so)"
+    )
 
 
 @pytest.mark.parametrize(

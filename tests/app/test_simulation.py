@@ -12,6 +12,7 @@ import pytest
 
 from shoal import ShoalError, time_limit
 from shoald import App, ConfigError
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -23,6 +24,40 @@ def app():
 
 def fired(sim):
     return [each["rule"] for each in sim.decisions if each["outcome"] == "act"]
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_tasks_run_on_the_simulations_keys_and_leave_no_thread(app, factor):
+    @app.task
+    def scale(n: int) -> int:
+        return n * app.board["factor"]
+
+    @app.action(result="scaled")
+    def ask(decision):
+        return scale.submit(10).result(20)
+
+    app.rule("go", trigger="go", action=ask)
+    threads = threading.active_count()
+    for more in 0, 1:
+        with app.simulate(actions=True) as sim:
+            assert "factor" not in app.board
+            sim.set("factor", factor + more)
+            assert scale(1) == scale.submit(1).result(20) == factor + more
+            sim.set("go", True)
+            assert sim.get("scaled.output") == 10 * (factor + more)
+    eventually(lambda: threading.active_count() <= threads)
+
+
+def test_a_capture_with_unique_leaves_out_a_repeat(app):
+    @app.capture(unique="id")
+    def build():
+        yield from ()
+
+    app.rule("each", trigger="build", message='{build["id"]}', action="note")
+    sim = app.simulate()
+    for id in "a", "b", "a":
+        sim.set("build", {"id": id})
+    assert [each["message"] for each in sim.decisions] == ["a", "b"]
 
 
 def test_time_passes_only_when_it_is_told_to(app):

@@ -53,6 +53,8 @@ def test_the_model_sees_results_and_failures_and_a_restart_runs_nothing_twice(tm
             assert seen["down"]["output"] == "inactive\nsince noon"
             assert (seen["gated"]["output"], seen["web"]["output"]) == ("opened", "all is well")
             assert seen["own"] == {"of": "r"}
+            assert record["evidence"]["own"] == '{"of": "r"}'
+            assert len(record["evidence"]["long"]) < 400 and "last" in record["evidence"]["long"]
             assert len(model.requests[0][2]["messages"][1]["content"]) <= prompt.MAX_PROMPT
 
             old = daemon.pid("decision.slow")

@@ -20,6 +20,7 @@ from shoald import executor, rule_client
 from shoald.backtest.replay import Backtest, InputStep
 from shoald.config import parse
 from shoald.executor import _pool
+from shoald.executor._failures import FailureReporter
 from shoald.kinds.capture import _rotations
 from shoald.kinds.capture._inotify import Inotify
 from shoald.pipeline import Pipeline
@@ -290,6 +291,10 @@ def install(machine, outside):
             min(pool.poll_interval for pool in pools),
         )
 
+    def superseded(reporter, task_id, action):
+        outside().trace.superseded.add(task_id)  # a full board may keep no sign of it
+        report_superseded(reporter, task_id, action)
+
     def no_network(*_):
         raise AssertionError("the simulation has no network")
 
@@ -298,6 +303,7 @@ def install(machine, outside):
     cgroup.usable_cpus, cgroup.usable_memory = lambda: 2, lambda: 1 << 30
     _rotations._olddirs = lambda _: ()
     _pool.HandlerProcess, executor._sleep = HandlerProcess, sleep
+    report_superseded, FailureReporter.superseded = FailureReporter.superseded, superseded
     executor.reap_orphans = linux.adopt_orphans = lambda *_: None
     Inotify.take = lambda _: {-1}  # the number of each watch, since there is no instance
     paho.mqtt.client.Client = lambda *_, **__: outside().broker.client()

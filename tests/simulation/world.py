@@ -61,6 +61,7 @@ class Trace:
     lines_before_rotation: int | None = None
     posts: list = field(default_factory=list)
     tasks: dict = field(default_factory=dict)  # their states at the end, by id
+    superseded: set = field(default_factory=set)  # ids
     end: float = 0.0
 
     def times(self, fault, *processes):
@@ -85,7 +86,7 @@ class World:
         self._restart_at = {}
         self._expiries = []
         self._fillers = 0
-        self._outlived = {}  # the states of finished tasks that may be forgotten before the end
+        self._outlived = {}  # finished tasks' states, where a reboot may find their `keep` over
         self._calm, self._is_out = 0.0, False
         self._board = self._watch = None
 
@@ -193,7 +194,6 @@ class World:
 
     def fill(self):
         self._note("fill")
-        self._note_finished_tasks()  # "A full board"
         for size in _FILLER_BYTES:
             with suppress(BoardFull):
                 while True:
@@ -225,8 +225,10 @@ class World:
         machine, board = self._machine, self._board
         had = {key: board.get(key) for glob in histories.INPUTS for key in board.keys(glob)}
         off = machine.now
-        if self.trace.times("step_clock"):  # "Reboots"
-            self._note_finished_tasks()
+        if self.trace.times("step_clock") and self._setup.has_executor:  # "Reboots"
+            ids = [notice.record["id"] for notice in self.trace.notices]
+            states = daemon.task_states(board, self._pipeline, ids, after_reboot=False)
+            self._outlived |= {id: state for id, state in states.items() if state in _ENDINGS}
         self._power_off()
         machine.tick(round((seconds + histories.ODD_SECONDS / 7) * SECOND))
         machine.boot()
@@ -258,12 +260,6 @@ class World:
 
     def _note(self, fault, process=None):
         self.trace.disturbed.setdefault((fault, process), []).append(self._machine.now)
-
-    def _note_finished_tasks(self):
-        if self._setup.has_executor and not self._fillers:
-            ids = [notice.record["id"] for notice in self.trace.notices]
-            states = daemon.task_states(self._board, self._pipeline, ids, after_reboot=False)
-            self._outlived |= {id: state for id, state in states.items() if state in _ENDINGS}
 
     def _is_alive(self, name):
         return name in self._processes and not self._processes[name].is_dead

@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures as futures
 import os
 import signal
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from shoal import (
     Blackboard,
+    Permanent,
     TaskBus,
     TaskFailed,
     TaskFuture,
@@ -100,6 +102,38 @@ class TestOnBothBackends:
         assert "argument 'numbers'" in calls[6].exception(20).reason
         assert sizes == [4, 2, 1, 1]
         eventually(lambda: worker._info.running == 0 and not worker._running)
+
+
+@pytest.mark.parametrize("style", ["plain", "async"])
+def test_good_items_do_not_wait_while_a_bad_one_is_sought(bus, working, style):
+    calls, may_go_on = [], threading.Event()
+
+    def check(numbers: list[int]) -> list[int]:
+        calls.append(numbers)
+        if numbers[0] == 4:
+            may_go_on.wait(20)
+        if 7 in numbers:
+            raise Permanent("bad")
+        return numbers
+
+    async def check_async(numbers: list[int]) -> list[int]:
+        return await asyncio.to_thread(check, numbers)
+
+    function = bus.task(batch=8)(check if style == "plain" else check_async)
+    found = [
+        function.options(timeout=1 if n == 5 else None, attempts=1).submit(n) for n in range(8)
+    ]
+    worker = working([function], concurrency=1)
+    assert [each.result(20) for each in found[:4]] == [0, 1, 2, 3]
+    assert found[5].exception(20)  # its time is up, so it is not tried again
+    may_go_on.set()
+    assert (found[4].result(20), found[6].result(20), found[7].exception(20).reason) == (
+        4,
+        6,
+        "bad",
+    )
+    assert calls[1:] == [[0, 1, 2, 3], [4, 5, 6, 7], [4], [6, 7], [6], [7]]
+    eventually(lambda: worker._info.running == 0 and not worker._running)
 
 
 def test_a_batch_waits_for_its_items_with_idle_slots_beside_it(bus, working):

@@ -259,6 +259,7 @@ def test_a_failed_fan_out_names_the_child_and_cancels_what_nobody_wants(bus, wor
     leases["bad"].fail(Permanent("not an image"), permanent=True)
     reason = job.exception(20).reason
     assert reason == f"its child['bad'] (echo, task {children['bad'].id}) failed: not an image"
+    assert job.exception(20).message == "not an image"
     assert children["late"].exception(20).state == "cancelled" and wanted.running()
     assert job.children(0)["good"].result(20) == 1
 

@@ -334,11 +334,15 @@ class App(Declarer):
         `start` is a datetime or ISO text, in the app's zone unless it has its own. By default it is
         noon on Monday 1 January 2001.
 
-        `actions=True` runs all actions. Each runs once, in this process, and its exception reaches
-        the caller. To them, `app.board` is a copy of the simulation's keys, and rules see what they
-        write. Of any other action, only the keys of a `set` or a `result` are written. A decision
-        that waits for approval leads to one for `approve.via`, and lapses unless the simulation
-        approves or denies it. An async action has an event loop of its own, even in an async test.
+        `actions=True` runs all actions. Each runs once, in this process and in the directory of the
+        app's file, and its exception reaches the caller. To them, `app.board` is a copy of the
+        simulation's keys, and rules see what they write. Of any other action, only the keys of a
+        `set` or a `result` are written. A decision that waits for approval leads to one for
+        `approve.via`, and lapses unless the simulation approves or denies it. An async action has
+        an event loop of its own, even in an async test.
+
+        Inside a `with` block, threads run the app's tasks in real time, on that copy of the keys.
+        What tasks write there is seen in `app.board`, and not by the rules.
 
         `model` stands in for the LLM. It is handed each question as a dict, and returns the fields
         of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or None

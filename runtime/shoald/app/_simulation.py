@@ -3,15 +3,14 @@
 import json
 import logging
 import math
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, chdir
+from contextlib import ExitStack, chdir
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self
 
 from shoal import time_limit
-from shoal.board import Blackboard, Board, decode, encode, to_json
+from shoal.board import decode, encode, to_json
 from shoal.decide import prompt
 from shoal.decide.expression import check_key
 from shoal.decide.llm_queue import Evidence, LlmCall
@@ -19,11 +18,13 @@ from shoal.decide.notice import Decision
 from shoal.errors import ShoalError
 from shoal.tasks import Task
 from shoal.units import parse_duration
-from shoald.backtest.replay import DELETED, Backtest, InputStep, plain_day
+from shoald.app._scratch import OnBoard, ScratchBoard
+from shoald.backtest.replay import Backtest, InputStep, plain_day
 from shoald.fields import nearest
 from shoald.kinds import Invocation
 from shoald.kinds.action import KeyWrite
 from shoald.kinds.action.python import PythonAction
+from shoald.kinds.capture.python import PythonCapture
 from shoald.pipeline import Pipeline
 from shoald.process.context import Context
 
@@ -37,7 +38,7 @@ _USUAL_ANSWER |= {"urgency": 50, "relevance": 50}
 
 
 class Simulation:
-    """The daemon's rules, limits and governor on a virtual clock, with no process and no board.
+    """The daemon's rules, limits and governor on a virtual clock, with no process.
 
     `decisions` holds each record so far, and `errors` what has gone wrong in a rule.
     """
@@ -47,11 +48,12 @@ class Simulation:
         pipeline: Pipeline,
         start: datetime | str | None,
         actions: bool | Iterable[str | Callable[..., Any]],
-        on_board: Callable[[Board], AbstractContextManager[None]],
+        on_board: OnBoard,
         model: Model | None = None,
     ) -> None:
-        """Within `on_board(board)`, that is the board that the app's functions see."""
-        self._on_board = on_board
+        self._on_board, self._stack = on_board, ExitStack()
+        self._scratch: ScratchBoard | None = None  # while the app's tasks are being run
+        self._seen_ids = set[tuple[str, str]]()  # of the captures with `unique`
         self.decisions: list[dict[str, Any]] = []
         self.errors: list[str] = []
         self._pipeline, self._config = pipeline, pipeline.config
@@ -71,10 +73,18 @@ class Simulation:
         self.advance(0)
 
     def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self._config.worker:
+                scratch = stack.enter_context(ScratchBoard.open(self._config, self._on_board))
+                scratch.update(self._values)
+                scratch.start_workers()
+                self._scratch = scratch
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        self._scratch = None
+        self._stack.close()
 
     @property
     def now(self) -> datetime:
@@ -86,13 +96,17 @@ class Simulation:
         return decode(encode(self._values[key])) if key in self._values else default
 
     def set(self, key: str, value: Any, *, ttl: Span | None = None) -> None:
-        """Write a key, which expires after `ttl` if there is one."""
+        """Write a key, which expires after `ttl` if there is one.
+
+        If it is the key of a capture with `unique`, a repeat is left out.
+        """
         self.set_many({key: value}, ttl=ttl)
 
     def set_many(self, values: Mapping[str, Any], *, ttl: Span | None = None) -> None:
         """Write several keys in one transaction."""
         # The rules get a copy, as they would from a board, and of nothing that it would refuse.
-        copies = {check_key(key): decode(encode(value)) for key, value in values.items()}
+        new = {key: value for key, value in values.items() if not self._is_repeat(key, value)}
+        copies = {check_key(key): decode(encode(value)) for key, value in new.items()}
         step = InputStep(self._now, copies, ttl=None if ttl is None else _seconds(ttl))
         self._collect(self._backtest.apply(step))
         self.advance(0)
@@ -119,7 +133,9 @@ class Simulation:
                 self._collect(self._backtest.settle(decision, "lapsed", self._now))
                 self._collect(self._backtest.run_until(self._now))
             if self._now >= end:
-                return
+                break
+        if self._scratch:
+            self._scratch.update(self._values)
 
     def approve(self, id: str) -> None:
         """Let the decision with that id go ahead, as `shoal approve ID` would."""
@@ -129,6 +145,14 @@ class Simulation:
         """End its wait for approval, as `shoal deny ID` would."""
         self._answer(id, "denied")
 
+    def _is_repeat(self, key: str, value: object) -> bool:
+        capture = self._config.capture.get(key)
+        if not isinstance(capture, PythonCapture) or (id := capture.id_of(value)) is None:
+            return False
+        is_seen = (key, id) in self._seen_ids
+        self._seen_ids.add((key, id))
+        return is_seen
+
     def _answer(self, id: str, state: str) -> None:
         if id not in self._waiting:
             raise ShoalError(f"no decision with the id {id!r} waits for approval")
@@ -137,7 +161,7 @@ class Simulation:
 
     def _ask(self, model: Model, call: LlmCall) -> prompt.Answer | str:
         """The answer is checked as a server's would be."""
-        text = call.text
+        text, found = call.text, dict[str, Any]()
         if call.evidence and self._config.llm:
             names, record = Evidence(*call.evidence)
             found = {name: {"not_run": "this is a simulation"} for name in names}
@@ -149,7 +173,7 @@ class Simulation:
             return "the test's model gave no answer"
         reply = json.dumps(to_json({**_USUAL_ANSWER, "action": call.actions[0], **given}))
         try:
-            return prompt.parse_answer(reply, call.actions, call.parameters)
+            return prompt.citing(prompt.parse_answer(reply, call.actions, call.parameters), found)
         except ValueError as error:
             return str(error)
 
@@ -166,20 +190,23 @@ class Simulation:
         return self._run(name, payload)[1] if name in self._real else []
 
     def _run(self, name: str, payload: dict[str, Any]) -> tuple[object, list[KeyWrite]]:
-        """Run the action on a board of its own. Returns its result, and what it wrote."""
-        delivery = self._pipeline.rules.deliveries[name]
+        """Run the action on a scratch board. Returns its result, and what it wrote."""
+        delivery, config = self._pipeline.rules.deliveries[name], self._config
         task = Task(payload["id"], name, decode(encode(payload)))
-        with Blackboard(f"simulation-{uuid.uuid4().hex}") as board:
-            Blackboard.remove(board.name)
-            versions = {key: board.set(key, value) for key, value in self._values.items()}
-            run = Invocation(Context("simulation", self._config, board), task, delivery.templates)
-            with chdir(self._config.directory), self._on_board(board):
+        with ExitStack() as stack:
+            scratch = self._scratch or stack.enter_context(
+                ScratchBoard.open(config, self._on_board)
+            )
+            scratch.update(self._values)
+            versions = scratch.versions()
+            run = Invocation(Context("simulation", config, scratch.board), task, delivery.templates)
+            with chdir(config.directory):
                 if isinstance(action := delivery.action, PythonAction):
-                    result = action.call_with(self._config.app.find(action.call), run)
+                    result = action.call_with(config.app.find(action.call), run)
                 else:
                     result = action.perform(run)
             return result, [
-                *_changes(board, versions),
+                *scratch.changes(versions),
                 *action.result_writes(run.output, self._backtest.now),
             ]
 
@@ -211,12 +238,3 @@ def _seconds(span: Span) -> float:
     if not 0 <= seconds < math.inf:
         raise ValueError(f"{span!r} is not a length of time")
     return seconds
-
-
-def _changes(board: Board, versions: Mapping[str, int]) -> Iterator[KeyWrite]:
-    """The writes that have taken a board from those versions to what it holds now."""
-    for key in sorted({*versions, *board.keys()}):
-        if key not in board:
-            yield KeyWrite(key, DELETED)
-        elif board.version(key) != versions.get(key) and not key.startswith("shoal."):
-            yield KeyWrite(key, decode(encode(board.get(key))), board.ttl(key))

@@ -166,6 +166,8 @@ def _about_decision(record: Record) -> Iterator[str]:
             yield f"  {name:<8} {record[name]}"
     for name, value in record.get("arguments", {}).items():
         yield f"  argument {name} = {json.dumps(value, ensure_ascii=False)}"
+    for name, text in record.get("evidence", {}).items():
+        yield f"  evidence {name} = {text}"
     if approval := record.get("approval"):
         yield f"  approval {_about_approval(approval)}"
     if record.get("group"):

@@ -39,12 +39,12 @@ def _answer(context: Context, llm: Llm, id: str, call: LlmCall) -> None:
             # The budget has paid for one call, and an earlier process made it.
             _reply(context, id, "the slow process was restarted during the call")
             return
-        text = call.text
+        text, found = call.text, {}
         if call.evidence:
             found = gather(context, id, Evidence(*call.evidence), llm.timeout)
             text = prompt.with_evidence(text, found, llm.max_prompt)
         if not context.stopping.is_set() and _take(context, id):
-            _call(context, llm, id, call._replace(text=text))
+            _call(context, llm, id, call._replace(text=text), found)
 
 
 def _take(context: Context, id: str) -> bool:
@@ -58,7 +58,7 @@ def _take(context: Context, id: str) -> bool:
     return context.board.transact(write)
 
 
-def _call(context: Context, llm: Llm, id: str, call: LlmCall) -> None:
+def _call(context: Context, llm: Llm, id: str, call: LlmCall, found: dict[str, Any]) -> None:
     from shoald.llm import ask_verdict  # aiohttp is large, and an idle daemon never needs it
 
     began = time.monotonic()
@@ -66,7 +66,7 @@ def _call(context: Context, llm: Llm, id: str, call: LlmCall) -> None:
     if isinstance(answer, str):
         answer = context.hide(answer)
         log.warning("%s", answer)
-    _reply(context, id, msgspec.to_builtins(answer))
+    _reply(context, id, msgspec.to_builtins(prompt.citing(answer, found)))
     context.metrics.count("llm_calls", result=result)
     context.metrics.observe("llm_response", time.monotonic() - began)
 

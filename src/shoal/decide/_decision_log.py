@@ -61,6 +61,8 @@ class DecisionLog:
             record["arguments"] = arguments
         if verdict.wording:
             record["wording"] = verdict.wording
+        if verdict.evidence:
+            record["evidence"] = verdict.evidence
         if notice.features and outcome not in ("resolved", "acknowledged"):
             record["case"] = {"shape": notice.features[0], "numbers": notice.features[2]}
         if verdict.cases:

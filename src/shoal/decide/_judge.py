@@ -84,6 +84,7 @@ class Judge:
         verdict.score = fusion.fuse(notice.score, answer.score / 100)
         verdict.arguments, verdict.event = answer.arguments, event_digest(notice)
         verdict.wording, verdict.annoyance = answer.wording, answer.interruption_cost / 100
+        verdict.evidence = answer.evidence
         if compiled.only_chooses:
             verdict.reason = f"the model chose {answer.action}: {answer.reason}"
             return "act"

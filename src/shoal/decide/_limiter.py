@@ -171,7 +171,8 @@ class Limiter:
         if exhausted and any(holds := self.find_holds(exhausted, notice)):
             exhausted, until = None, min(until, max(each.until for each in holds if each))
         if exhausted or is_new:
-            record = self._log.record(notice, "held", verdict, hold.reason)
+            why = f"{hold.reason} ({verdict.reason})" if verdict.system == "slow" else hold.reason
+            record = self._log.record(notice, "held", verdict, why)
             if hold.until < inf:
                 record["until"] = self._clock.local(hold.until).isoformat(timespec="seconds")
         if exhausted:

@@ -60,6 +60,7 @@ class Verdict(Struct, array_like=True):
     cases: list[dict[str, Any]] | None = None  # those that decided, if it was learned
     arguments: dict[str, Any] | None = None  # that the model gave the action
     event: str | None = None  # a digest of the event that was judged, if an action takes it
+    evidence: dict[str, str] | None = None  # that the model was shown
 
 
 class Firing(Struct, array_like=True, omit_defaults=True):

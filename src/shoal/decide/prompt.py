@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shoal.decide.arguments import Schema, check_arguments, check_size
 
@@ -47,6 +48,7 @@ class Answer(msgspec.Struct, frozen=True):
     wording: str
     action: str
     arguments: dict[str, Any] | None = None
+    evidence: dict[str, str] | None = None  # what the model was shown; it cannot set this itself
 
 
 def instructions(parameters: Parameters | None) -> str:
@@ -106,7 +108,7 @@ def parse_answer(
         except ValueError as error:
             raise ValueError(f"the model's reply is not valid: {_one_line(str(error))}") from None
     reason, wording = _one_line(answer.reason[:_MAX_TEXT]), _one_line(answer.wording[:_MAX_TEXT])
-    return msgspec.structs.replace(answer, reason=reason, wording=wording, arguments=arguments)
+    return replace(answer, reason=reason, wording=wording, arguments=arguments, evidence=None)
 
 
 def json_in(reply: str) -> str:
@@ -168,6 +170,14 @@ def with_evidence(text: str, evidence: Mapping[str, Any], room: int) -> str:
     """The question, with what each action of the rule's `evidence` gave."""
     brief = json.loads(text)
     return question(brief, brief["observed"] | {"evidence": dict(evidence)}, room)
+
+
+def citing(answer: Answer | str, evidence: Mapping[str, Any]) -> Answer | str:
+    """The answer, with enough of each piece of its evidence for a person to check it."""
+    if isinstance(answer, str) or not evidence:
+        return answer
+    texts = {name: json.dumps(value, ensure_ascii=False) for name, value in evidence.items()}
+    return replace(answer, evidence={name: both_ends(text, 300) for name, text in texts.items()})
 
 
 def both_ends(text: str, characters: int) -> str:

@@ -207,7 +207,8 @@ class Rule(Settings, frozen=True, kw_only=True):
     They run side by side as tasks of the executor, with one attempt each. The model sees a
     command's output, a webhook's answer or a function's result, with the config's secrets hidden.
     It is told of one that fails or outlasts `llm.timeout`, and is asked all the same. Each
-    gets a decision whose `outcome` is `"evidence"`, under an id that begins with `evidence-`.
+    is handed a draft of the decision, whose `outcome` is `"evidence"`. The decision that follows
+    from the model's answer keeps an excerpt of each result, which `shoal why` shows.
 
     Nothing runs when no call is made, nor in a backtest or a dry run. A restart runs nothing twice,
     though a reboot may. Since nothing is decided yet, an action with `disturbs` or `limit` is

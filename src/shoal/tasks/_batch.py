@@ -2,11 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from shoal.tasks._claim import Claimer
+from shoal.tasks._eviction import ResultsHeld
 from shoal.tasks._lease import Lease
 from shoal.tasks._sync_async import Waits
 from shoal.tasks.function import BatchFunction
@@ -78,11 +80,29 @@ def call_batch(
     function: BatchFunction[Any, Any, Any],
     first: RunningTask,
     accepts: Callable[[Task], bool] | None,
+    hide: Callable[[str], str],
 ) -> Any:
     """A list of a result or an exception for each task; or a coroutine that gives that list."""
-    tasks = [each.lease.task for each in (first, *first.others)]
+    batch = first, *first.others
+    tasks = [each.lease.task for each in batch]
     refused = {task.id: TaskRefused() for task in tasks if accepts and not accepts(task)}
-    return (function._handle_async if function.is_async else function._handle)(tasks, refused)
+    handle = function._handle_async if function.is_async else function._handle
+    return handle(tasks, refused, partial(_settle, batch, hide))
+
+
+def _settle(
+    batch: Sequence[RunningTask], hide: Callable[[str], str], so_far: Mapping[int, Any]
+) -> set[int]:
+    """Report what is known, so that it does not wait for the search for a bad item."""
+    for place, outcome in so_far.items():
+        with suppress(ResultsHeld, *TRANSIENT_ERRORS):  # it is tried again with the rest
+            batch[place].report(outcome, _error_in(outcome), hide)
+    now = time.monotonic()
+    return {place for place, each in enumerate(batch) if now >= each.limit}
+
+
+def _error_in(outcome: Any) -> BaseException | None:
+    return outcome if isinstance(outcome, BaseException) else None
 
 
 def outcomes(
@@ -95,4 +115,4 @@ def outcomes(
         results = [error] * len(batch)
     for each, outcome in zip(batch, results, strict=True):
         each.record.cpu = cpu
-        yield each, outcome, outcome if isinstance(outcome, BaseException) else None
+        yield each, outcome, _error_in(outcome)

@@ -6,7 +6,7 @@ it too. The payload of a batched function's task is one item of its list.
 
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from functools import cached_property, update_wrapper
 from typing import (
     TYPE_CHECKING,
@@ -44,6 +44,8 @@ Item = TypeVar("Item")
 Key = TypeVar("Key")
 Returned = TypeVar("Returned")  # by a direct call, where R is the result of a task
 Refused = Mapping[str, Exception]  # the outcomes of tasks that are not to be run, by id
+# Between two calls of a batch, it is handed the outcomes so far, and says which tasks are overdue.
+Settle = Callable[[Mapping[int, Any]], Collection[int]]
 
 
 class TaskOptions(TypedDict, total=False):
@@ -218,63 +220,36 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
     def submit(self, item: Item) -> TaskFuture[R]:
         return self._submit(item, self._convert_result)
 
-    def _handle(self, tasks: Sequence[Task], refused: Refused) -> list[Any]:
+    def _handle(self, tasks: Sequence[Task], refused: Refused, settle: Settle) -> list[Any]:
         """Each task's result, or its exception."""
-        calls = self._calls(tasks, refused)
-        try:
-            items = next(calls)
-            while True:
-                try:
-                    results = self.function(items)
-                except Exception as error:
-                    items = calls.throw(error)
-                else:
-                    items = calls.send(results)
-        except StopIteration as stop:
-            return list(stop.value)
-
-    async def _handle_async(self, tasks: Sequence[Task], refused: Refused) -> list[Any]:
-        calls = self._calls(tasks, refused)
-        try:
-            items = next(calls)
-            while True:
-                try:
-                    results = await self.function(items)
-                except Exception as error:
-                    items = calls.throw(error)
-                else:
-                    items = calls.send(results)
-        except StopIteration as stop:
-            return list(stop.value)
-
-    def _calls(
-        self, tasks: Sequence[Task], refused: Refused
-    ) -> Generator[list[Item], Any, list[Any]]:
-        """Yields each list to call the function with, and is sent what that returns or raises.
-
-        A batch that raises is run again an item at a time, so that a bad item fails only itself.
-        """
-        outcomes: dict[int, Any] = {}
-        items: dict[int, Item] = {}
-        for index, task in enumerate(tasks):
-            if task.id in refused:
-                outcomes[index] = refused[task.id]
-                continue
+        calls = _BatchCalls(self, tasks, refused)
+        while items := calls.next_items():
             try:
-                items[index] = _argument(task.payload, self._convert_item)
-            except Permanent as error:
-                outcomes[index] = error
-        batches = [list(items)] if items else []
-        for batch in batches:
-            try:
-                results = yield [items[index] for index in batch]
+                results = self.function(items)
             except Exception as error:
-                if len(batch) > 1 and not isinstance(error, Retry):
-                    batches += [[index] for index in batch]
-                    continue
-                results = [error] * len(batch)
-            outcomes |= zip(batch, self._one_each(results, len(batch)), strict=True)
-        return [outcomes[index] for index in range(len(tasks))]
+                calls.raised(error)
+            else:
+                calls.returned(results)
+            if calls.are_left:
+                calls.skip(settle(calls.outcomes))
+        return calls.in_order()
+
+    async def _handle_async(
+        self, tasks: Sequence[Task], refused: Refused, settle: Settle
+    ) -> list[Any]:
+        import asyncio
+
+        calls = _BatchCalls(self, tasks, refused)
+        while items := calls.next_items():
+            try:
+                results = await self.function(items)
+            except Exception as error:
+                calls.raised(error)
+            else:
+                calls.returned(results)
+            if calls.are_left:
+                calls.skip(await asyncio.to_thread(settle, calls.outcomes))
+        return calls.in_order()
 
     def _one_each(self, results: Any, count: int) -> list[Any]:
         if isinstance(results, Iterable) and not isinstance(results, str | bytes | Mapping):
@@ -295,6 +270,57 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
     def _convert_result(self) -> Callable[[Any], Any]:
         returned = _member(self._annotations.get("return"))
         return converter(without_futures(returned, self._return_exceptions), "the result")
+
+
+class _BatchCalls:
+    """The calls of a function that one batch takes. Tasks are known by their place in the batch.
+
+    A call that raises is made again in halves, so that a bad item fails only itself.
+    """
+
+    def __init__(
+        self, function: BatchFunction[Any, Any, Any], tasks: Sequence[Task], refused: Refused
+    ) -> None:
+        self._function = function
+        self.outcomes: dict[int, Any] = {}
+        self._items: dict[int, Any] = {}
+        for place, task in enumerate(tasks):
+            if task.id in refused:
+                self.outcomes[place] = refused[task.id]
+                continue
+            try:
+                self._items[place] = _argument(task.payload, function._convert_item)
+            except Permanent as error:
+                self.outcomes[place] = error
+        self._left = [list(self._items)] if self._items else []  # the last is called next
+        self._error: Exception | None = None
+
+    @property
+    def are_left(self) -> bool:
+        return bool(self._left)
+
+    def next_items(self) -> list[Any]:
+        return [self._items[place] for place in self._left[-1]] if self._left else []
+
+    def returned(self, results: Any) -> None:
+        places = self._left.pop()
+        self.outcomes |= zip(places, self._function._one_each(results, len(places)), strict=True)
+
+    def raised(self, error: Exception) -> None:
+        places, self._error = self._left.pop(), error
+        if (half := len(places) // 2) and not isinstance(error, Retry):
+            self._left += places[half:], places[:half]
+        else:
+            self.outcomes |= dict.fromkeys(places, error)
+
+    def skip(self, unwanted: Collection[int]) -> None:
+        """Call the function no more for those, which end with the error that held them up."""
+        self.outcomes = dict.fromkeys(unwanted, self._error) | self.outcomes
+        left = ([place for place in places if place not in unwanted] for places in self._left)
+        self._left = [places for places in left if places]
+
+    def in_order(self) -> list[Any]:
+        return [outcome for _, outcome in sorted(self.outcomes.items())]
 
 
 class TaskDecorator(Protocol):

@@ -34,6 +34,7 @@ class RunningTask:
     cancel: Callable[[], object] | None = None  # stops its coroutine; for any thread
     slot: tuple[str, int] | None = None  # a key and its version, while an executor renews the lease
     others: Sequence["RunningTask"] = ()  # the rest of the batch that it leads
+    is_done: bool | None = None  # once it has been reported
 
     @property
     def limit(self) -> float:
@@ -41,7 +42,15 @@ class RunningTask:
         return self.lease._limit
 
     def report(self, result: Any, error: BaseException | None, hide: Callable[[str], str]) -> bool:
-        """Returns whether the task is done. `hide` takes the secrets out of an error."""
+        """Returns whether the task is done. `hide` takes the secrets out of an error.
+
+        Only the first report that goes through counts.
+        """
+        if self.is_done is None:
+            self.is_done = self._report(result, error, hide)
+        return self.is_done
+
+    def _report(self, result: Any, error: BaseException | None, hide: Callable[[str], str]) -> bool:
         lease, raised = self.lease, error
         try:
             if error is None:
@@ -71,7 +80,10 @@ class RunningTask:
                 unexpected = None if isinstance(error, Permanent | ShoalError) else error
                 self._warn(f"failed on attempt {lease.task.attempt}: {why}", unexpected)
         except LeaseLost:
-            self._warn("ended after its lease was lost")
+            if time.monotonic() >= self.limit:
+                self._warn("ended after its deadline or its timeout")
+            else:
+                self._warn("ended after it was cancelled, or its lease was lost")
         return False
 
     def _warn(self, what: str, error: BaseException | None = None) -> None:

@@ -1,6 +1,7 @@
 """What users meet: a task, its status, and the exceptions that go each way."""
 
 import math
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
@@ -118,6 +119,11 @@ class TaskFailed(ShoalError):
         self.exception, self.traceback, self.permanent = exception, traceback, permanent
         if traceback:
             self.__cause__ = RemoteTraceback(traceback)
+
+    @property
+    def message(self) -> str:
+        """The reason where the trouble began, without the children or dependencies on the way."""
+        return re.sub(r"^(its (child|dependency)\b.*? failed: )+", "", self.reason)
 
     def __str__(self) -> str:
         return f"task {self.task_id} ended {self.state}: {self.reason}"

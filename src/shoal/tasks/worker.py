@@ -354,7 +354,7 @@ class Worker:
         task = running.lease.task
         kind = task.kind if task.kind in self._handlers else self._own_kind(task.kind)
         if kind in self._batched:
-            return call_batch(self._batched[kind], running, self._accepts)
+            return call_batch(self._batched[kind], running, self._accepts, self._hide)
         if kind is None or (self._accepts and not self._accepts(task)):
             raise TaskRefused
         handler: Handler = self._handlers[kind]

@@ -67,11 +67,10 @@ class Evidence:
         return min([reboot.calm, *(self.outage_at(at)[0] for at in recent)])
 
     def is_forgotten(self, record):
-        """Whether its task ran, and was then dropped to make room ("A full board")."""
+        """Whether its task ran or was superseded, and was dropped for room ("A full board")."""
         trace, id = self.trace, record["id"]
-        return (
-            id not in trace.tasks and trace.times("fill") and any(p.id == id for p in trace.posts)
-        )
+        has_ended = id in trace.superseded or any(post.id == id for post in trace.posts)
+        return id not in trace.tasks and trace.times("fill") and has_ended
 
 
 def _without_stale_replays(trace):

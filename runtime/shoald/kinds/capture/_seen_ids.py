@@ -16,6 +16,11 @@ _PAGE_IDS = 100  # ids are stored in pages, so that an event rewrites only the l
 _PAGES = 100  # the full ones that are kept
 
 
+def id_in(value: object, field: str) -> str | None:
+    id = value.get(field) if isinstance(value, Mapping) else getattr(value, field, None)
+    return None if id is None else str(id)
+
+
 class SeenIds(Bookmark):
     """One thread may write events while another ticks the feed."""
 
@@ -30,14 +35,13 @@ class SeenIds(Bookmark):
     def write_if_new(self, pacer: Pacer, value: object) -> bool:
         """A value that has no id is reported, and written all the same."""
         feed, field = self._feed, self._field
-        id = value.get(field) if isinstance(value, Mapping) else getattr(value, field, None)
-        if id is None:
+        if (id := id_in(value, field)) is None:
             why = f'a {type(value).__name__} has no "{field}", so a repeat of it would go unnoticed'
             feed.bad(why)
             feed.alert(why, lasting="no id")
             feed.insist(pacer, {feed.name: value})
             return True
-        digest = blake2b(str(id).encode(errors="surrogatepass"), digest_size=8).hexdigest()
+        digest = blake2b(id.encode(errors="surrogatepass"), digest_size=8).hexdigest()
         if digest in self._seen:
             return False
         with self._lock:

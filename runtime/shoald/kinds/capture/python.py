@@ -16,7 +16,7 @@ from shoal.errors import BoardFull, ShoalError
 from shoald.fields import ConfigError, Period, check_call
 from shoald.kinds.capture._base import Capture, CapturedKeys, History
 from shoald.kinds.capture._feed import BEAT_SECONDS, UNWRITABLE, Feed, Stopped
-from shoald.kinds.capture._seen_ids import SeenIds
+from shoald.kinds.capture._seen_ids import SeenIds, id_in
 from shoald.needs import Needs
 from shoald.process.user_code import resolve
 
@@ -63,6 +63,9 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
     @property
     def calls(self) -> tuple[str, ...]:
         return (self.call,) if isinstance(self.call, str) else self.call
+
+    def id_of(self, value: object) -> str | None:
+        return id_in(value, self.unique) if self.unique else None
 
     def check(self) -> None:
         if not self.calls:

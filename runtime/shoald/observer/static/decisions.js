@@ -108,6 +108,7 @@ define("decision", "Decision", async (id) => {
       Error: !effects.delivery?.error && record.error,
     }),
     inputs.length > 0 && section("It read", facts(Object.fromEntries(inputs.map(([name, value]) => [name, valueBlock(value)])))),
+    record.evidence && section("The model was shown", facts(record.evidence)),
     record.cases?.length > 0 && section("Cases that it learned from", record.cases.map(pastCase)),
     effects.attachments.length > 0 && section("Attached", effects.attachments.map(attachment)),
     Object.keys(effects.feedback).length > 0 && section("Feedback",
