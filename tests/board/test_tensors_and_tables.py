@@ -41,7 +41,7 @@ def mapping_of(address):
                 return line
 
 
-def test_tensors_cross_without_a_copy_and_are_safe_to_write_to(boards):
+def test_torch_tensors_cross_without_a_copy_and_are_safe_to_write_to(boards):
     torch = import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
     grid = torch.arange(6000.0).reshape(60, 100)
     tensors = [grid, grid.T, grid[::2, ::3], grid.bfloat16()[:, ::2], grid > 9, grid[0, 0]]

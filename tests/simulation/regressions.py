@@ -187,6 +187,11 @@ REGRESSIONS = {
         *(("wait", 1), ("fill",)),
         has_executor=True,
     ),
+    "a group may close early if the clock steps while the rules are down": _history(
+        Rule("r", ("t.*",), _ANY_HIGH.fields | {"group": "2s"}),
+        *(("kill", "rules", 1), ("wait", 2), ("step_clock", 3), ("set", "t.1", 7.0)),
+        ("step_clock", 3),
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),
