@@ -48,6 +48,34 @@ def test_tasks_run_on_the_simulations_keys_and_leave_no_thread(app, factor):
     eventually(lambda: threading.active_count() <= threads)
 
 
+def test_a_set_or_a_delete_undoes_what_a_task_wrote(app):
+    @app.task(batch=4, wait=15, lease=60)
+    def slow(items: list[int]) -> list[int]: ...
+
+    @app.task
+    def write() -> None:
+        app.board.set("n", 5)
+        app.board.set("m", 5)
+
+    with app.simulate() as sim:
+        sim.set("n", 0)
+        write.submit().result(20)
+        sim.set("n", 0)
+        sim.delete("m")
+        assert (app.board.get("n"), app.board.get("m")) == (0, None)
+
+
+def test_an_initializer_that_fails_fails_the_simulation(app):
+    def load():
+        raise OSError("no weights")
+
+    @app.task(initializer=load)
+    def infer(): ...
+
+    with pytest.raises(OSError, match="no weights"), app.simulate():
+        pass
+
+
 def test_a_capture_with_unique_leaves_out_a_repeat(app):
     @app.capture(unique="id")
     def build():

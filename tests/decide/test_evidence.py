@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec import to_builtins
 
 from shoal.decide import prompt
 from shoald.backtest.check_report import review
@@ -67,6 +68,15 @@ def test_the_model_sees_results_and_failures_and_a_restart_runs_nothing_twice(tm
             assert why.endswith(("within 1s", "after 1 s"))
             for pid in tmp_path.glob("pid"):
                 eventually(lambda pid=pid: not (tmp_path / "/proc" / pid.read_text()[:-1]).exists())
+
+
+def test_evidence_comes_from_no_model_and_goes_to_no_action():
+    reply = json.dumps(to_builtins(answer(100)) | {"evidence": ["made up"]})
+    assert prompt.parse_answer(reply, ["note"]).evidence is None
+    run = Driver(LLM + rule("x", ask="?")).set(0, x=True)
+    run.reply(1, prompt.citing(answer(100), {"top": "busy"}))
+    (decision,) = run.decisions
+    assert (decision.record["evidence"], decision.extra) == ({"top": '"busy"'}, {"evidence": None})
 
 
 def test_a_backtest_runs_no_evidence_and_tells_the_model_so(tmp_path):

@@ -228,6 +228,16 @@ def test_whoever_heard_that_a_limit_was_reached_hears_the_all_clear_and_no_diges
     assert "digest" not in [record["rule"] for record in run.records()]
 
 
+@pytest.mark.parametrize(("instead", "heard"), [("boss", ["held", "resolved"]), ("note", [])])
+def test_a_page_that_its_limit_held_is_in_the_digest_unless_a_person_was_told(instead, heard):
+    sms = f'[action.sms]\nkind = "log"\ndisturbs = true\nlimit = "1/1h"\nexhausted = "{instead}"\n'
+    run = Driver(sms + BOSS + DIGEST + rule("x", action="sms", resolved="boss", urgent=True))
+    for minute, is_down in (0, True), (3, False), (20, True), (25, False):
+        run.set(minute * MINUTE, x=is_down)
+    assert [outcome for at, outcome in boss_heard(run) if at > 3 * MINUTE] == heard
+    assert ("digest" in [record["rule"] for record in run.until(DAY).records()]) == (not heard)
+
+
 def test_a_group_escalates_those_that_nobody_acknowledged():
     run = Driver(batteries() + ESCALATE + BOSS).set(0, {"b.a": 1, "b.b": 2, "b.c": 3})
     acknowledge(run, 100, "low", "b.b")

@@ -136,6 +136,21 @@ def test_good_items_do_not_wait_while_a_bad_one_is_sought(bus, working, style):
     eventually(lambda: worker._info.running == 0 and not worker._running)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_that_a_batch_forks_answers_none_of_its_tasks(bus, working):
+    @bus.task(batch=4)
+    def pids(items: list[int]) -> list[int]:
+        if len(items) == 4:
+            if (child := os.fork()) == 0:
+                raise SystemError("as a failed exec would")
+            os.waitpid(child, 0)
+        return [os.getpid()] * len(items)
+
+    found = [pids.submit(n) for n in range(4)]
+    working([pids], concurrency=1)
+    assert {each.result(20) for each in found} == {os.getpid()}
+
+
 def test_a_batch_waits_for_its_items_with_idle_slots_beside_it(bus, working):
     @bus.task(batch=3, wait="5s")
     def count(items: list[int]) -> list[int]:

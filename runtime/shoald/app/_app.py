@@ -342,7 +342,7 @@ class App(Declarer):
         an event loop of its own, even in an async test.
 
         Inside a `with` block, threads run the app's tasks in real time, on that copy of the keys.
-        What tasks write there is seen in `app.board`, and not by the rules.
+        What they write is in `app.board`. The rules see it only if an action was running then.
 
         `model` stands in for the LLM. It is handed each question as a dict, and returns the fields
         of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or None

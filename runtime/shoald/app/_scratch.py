@@ -1,10 +1,12 @@
 """The board that an app's functions see in a simulation, and the threads that run its tasks."""
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from threading import Thread
 from typing import Any
+
+from msgspec.structs import asdict
 
 from shoal.board import Blackboard, Board, decode, encode
 from shoal.tasks import TaskBus, Worker
@@ -13,6 +15,7 @@ from shoald.config import Config
 from shoald.kinds.action import KeyWrite
 
 OnBoard = Callable[[Board], AbstractContextManager[None]]  # within it, that is `app.board`
+_STALE = object()
 
 
 class ScratchBoard:
@@ -30,6 +33,10 @@ class ScratchBoard:
             with ExitStack() as stack:
                 yield cls(board, config, stack)
 
+    def mark_stale(self, keys: Iterable[str]) -> None:
+        """Have `update` write or delete these, whatever it last did to them."""
+        self._copied |= dict.fromkeys(keys, _STALE)
+
     def update(self, values: Mapping[str, Any]) -> None:
         for key in self._copied.keys() - values.keys():
             self.board.delete(key)
@@ -45,20 +52,29 @@ class ScratchBoard:
     def changes(self, before: Mapping[str, int]) -> Iterator[KeyWrite]:
         """The writes that have taken the board from those versions to what it holds now."""
         board, after = self.board, self.versions()
-        for key in sorted({*before, *after}):
+        changed = sorted(key for key in {*before, *after} if after.get(key) != before.get(key))
+        self.mark_stale(changed)
+        for key in changed:
             if key not in after:
                 yield KeyWrite(key, DELETED)
-            elif after[key] != before.get(key):
+            else:
                 yield KeyWrite(key, decode(encode(board.get(key))), board.ttl(key))
 
-    def start_workers(self) -> None:
-        """One for each `[worker.NAME]`, until the board is closed."""
-        find = self._config.app.find
-        for name, spec in self._config.worker.items():
-            handlers = {kind: find(call) for kind, call in spec.handlers.items()}
-            initializer = find(spec.initializer) if spec.initializer else None
-            worker = Worker(TaskBus(self.board), handlers, id=name, initializer=initializer)
-            thread = Thread(target=worker.run, daemon=True)
-            thread.start()
-            self._stack.callback(thread.join)
-            self._stack.callback(worker.stop)
+    def start_worker(self, name: str) -> None:
+        """Run `[worker.NAME]` until the board is closed. Raises what its initializer raises."""
+        spec, find, bus = self._config.worker[name], self._config.app.find, TaskBus(self.board)
+        worker = Worker(
+            bus,
+            {kind: find(call) for kind, call in spec.handlers.items()},
+            id=name,
+            concurrency=spec.concurrency,
+            lease=spec.lease,
+            resources={k: most for k, most in asdict(spec.resources).items() if most is not None},
+            accepts=find(spec.accepts) if spec.accepts else None,
+            initializer=find(spec.initializer) if spec.initializer else None,
+        )
+        ending = self._stack.enter_context(ThreadPoolExecutor(1)).submit(worker.run)
+        self._stack.callback(worker.stop)
+        while bus._registry.worker(name) is None:
+            if wait([ending], 0.005).done:
+                return ending.result()

@@ -77,7 +77,8 @@ class Simulation:
             if self._config.worker:
                 scratch = stack.enter_context(ScratchBoard.open(self._config, self._on_board))
                 scratch.update(self._values)
-                scratch.start_workers()
+                for name in self._config.worker:
+                    scratch.start_worker(name)
                 self._scratch = scratch
             self._stack = stack.pop_all()
         return self
@@ -108,13 +109,17 @@ class Simulation:
         new = {key: value for key, value in values.items() if not self._is_repeat(key, value)}
         copies = {check_key(key): decode(encode(value)) for key, value in new.items()}
         step = InputStep(self._now, copies, ttl=None if ttl is None else _seconds(ttl))
+        if self._scratch:
+            self._scratch.mark_stale(copies)
         self._collect(self._backtest.apply(step))
         self.advance(0)
 
     def delete(self, key: str) -> None:
+        if self._scratch:
+            self._scratch.mark_stale([key])
         if key in self._values:
             self._collect(self._backtest.apply(InputStep(self._now, {}, (key,))))
-            self.advance(0)
+        self.advance(0)
 
     def ack(self, rule: str) -> None:
         """Acknowledge a firing, as `shoal ack RULE` or `shoal ack RULE:KEY` would."""

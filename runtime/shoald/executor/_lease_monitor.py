@@ -250,7 +250,8 @@ class WorkerMonitor:
         for (key, version), batch in self._slots.items():
             last = max(batch, key=lambda handler: handler.kill_at)
             if now >= last.kill_at and self._board.set_if_version(key, None, version):
-                return last
+                # The others of a batch may have ended, or been cancelled, before it ran over.
+                return next((each for each in batch if each.lost_at >= each.limit), last)
         return None
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from shoal.decide._clock import Clock, Timer
 from shoal.decide._group import MAX_KEYS, list_names
-from shoal.decide._parts import told_actions
+from shoal.decide._parts import action_of
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict
 from shoal.decide.notice import standalone
@@ -49,8 +49,9 @@ class Escalations:
         elif part and settings and part.due is not None and not part.waiting:
             part.due = part.since + settings.after
         elif settings:
-            for action in sorted(told_actions(instance.compiled, firing) & self._actions.keys()):
-                self.begin(instance, firing.part(action) or firing, action)
+            for name, each in firing.named_parts():
+                if each.sent is not None:
+                    self.begin(instance, each, action_of(instance.compiled, name))
 
     def set_timer(self, instance: RuleInstance) -> None:
         part = instance.firing and instance.firing.escalation

@@ -132,6 +132,8 @@ class Limiter:
         record["task"], decision.action = record["id"], action
         if notice.attached:
             decision.extra["attached"] = notice.attached
+        if "evidence" in record:  # it was for the model, and an action may post it anywhere
+            decision.extra["evidence"] = None
         if notice.event and settings.event:
             decision.extra["event"] = notice.event[0]
         arguments = record.get("arguments")

@@ -224,7 +224,10 @@ class Notifier:
             self.escalations.begin(instance, firing, action)
 
     def mark_held(self, instance: RuleInstance, firing: Firing, held: Held, action: str) -> None:
-        firing.exhausted = held.exhausted or firing.exhausted
+        if held.exhausted and self._policy.actions[held.exhausted].disturbs:
+            firing.exhausted, firing.is_in_digest = held.exhausted, True  # a person has been told
+        elif held.exhausted in instance.rule.resolved_names:
+            firing.exhausted = held.exhausted
         self.wait(instance, firing, held.by, held.until)
         # A remedy that may not run again leaves the trouble as it is, with nobody told.
         if instance.rule.escalate and not self._policy.actions[action].disturbs:
@@ -253,8 +256,7 @@ class Notifier:
             if name == ESCALATION or not (part.verdict and part.verdict.action in actions):
                 continue
             if part.waiting in ("governor", "limit"):
-                is_told = part.is_in_digest or part.exhausted
-                message = None if is_told else part.message or rule.name
+                message = None if part.is_in_digest else part.message or rule.name
                 self.limiter.lose(rule.name, part.topic, message, part.verdict.action, part.waiting)
             elif part.waiting == "group":
                 self.groups.cleared(instance, part)

@@ -48,7 +48,7 @@ def resolving_actions(
     return [
         name
         for name in rule.resolved_names
-        if (name in told if name in own else may_disturb or not actions[name].disturbs)
+        if name in told or (name not in own and (may_disturb or not actions[name].disturbs))
     ]
 
 

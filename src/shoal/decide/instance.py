@@ -83,9 +83,9 @@ class Firing(Struct, array_like=True, omit_defaults=True):
     escalation: "Firing | None" = None  # from the first notice on
     acknowledged: tuple[str, float] | None = None  # by whom, and when
     message: str = ""  # of a notice that waits, in case its values are gone by then
-    is_in_digest: bool = False  # a digest has told of the notice that is held
+    is_in_digest: bool = False  # a digest or `exhausted` has told of the notice that is held
     settled: float | None = None  # when its latest notice was sent or silenced
-    exhausted: str | None = None  # the action that ran in its place, while a limit held it
+    exhausted: str | None = None  # the action that ran in its place, if that is owed the all-clear
 
     def part(self, name: str | None) -> "Firing | None":
         if name is None:

@@ -63,6 +63,7 @@ class Decision(Struct):
 
     - `wording`: The model's text.
     - `evidence`: The start and the end of each result that the model was shown, as JSON text.
+      Actions are not given it.
     - `arguments`: What the model or an agent gave the action.
     - `approval`: The request for approval, and its `state`.
     - `until`: When the hold on it ends.

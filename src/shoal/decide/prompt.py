@@ -48,7 +48,7 @@ class Answer(msgspec.Struct, frozen=True):
     wording: str
     action: str
     arguments: dict[str, Any] | None = None
-    evidence: dict[str, str] | None = None  # what the model was shown; it cannot set this itself
+    evidence: Any = None  # from `citing`; whatever a model puts here is dropped
 
 
 def instructions(parameters: Parameters | None) -> str:

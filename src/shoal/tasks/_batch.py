@@ -87,15 +87,20 @@ def call_batch(
     tasks = [each.lease.task for each in batch]
     refused = {task.id: TaskRefused() for task in tasks if accepts and not accepts(task)}
     handle = function._handle_async if function.is_async else function._handle
-    return handle(tasks, refused, partial(_settle, batch, hide))
+    return handle(tasks, refused, partial(_settle, batch, time.process_time(), hide))
 
 
 def _settle(
-    batch: Sequence[RunningTask], hide: Callable[[str], str], so_far: Mapping[int, Any]
+    batch: Sequence[RunningTask],
+    cpu_at_start: float,
+    hide: Callable[[str], str],
+    so_far: Mapping[int, Any],
 ) -> set[int]:
     """Report what is known, so that it does not wait for the search for a bad item."""
-    for place, outcome in so_far.items():
-        with suppress(ResultsHeld, *TRANSIENT_ERRORS):  # it is tried again with the rest
+    cpu = (time.process_time() - cpu_at_start) / len(batch)
+    with suppress(ResultsHeld, *TRANSIENT_ERRORS):  # they are tried again with the rest
+        for place, outcome in so_far.items():
+            batch[place].record.cpu = cpu
             batch[place].report(outcome, _error_in(outcome), hide)
     now = time.monotonic()
     return {place for place, each in enumerate(batch) if now >= each.limit}

@@ -24,6 +24,7 @@ from typing import (
     overload,
 )
 
+from shoal.tasks import _identity
 from shoal.tasks._annotations import annotations_of, converter, without_futures
 from shoal.tasks._calls import tracking_children
 from shoal.tasks._future import TaskFuture
@@ -281,7 +282,7 @@ class _BatchCalls:
     def __init__(
         self, function: BatchFunction[Any, Any, Any], tasks: Sequence[Task], refused: Refused
     ) -> None:
-        self._function = function
+        self._function, self._pid = function, _identity.pid
         self.outcomes: dict[int, Any] = {}
         self._items: dict[int, Any] = {}
         for place, task in enumerate(tasks):
@@ -303,10 +304,14 @@ class _BatchCalls:
         return [self._items[place] for place in self._left[-1]] if self._left else []
 
     def returned(self, results: Any) -> None:
+        if _identity.pid != self._pid:  # a child that the function forked must call it no more
+            raise SystemExit
         places = self._left.pop()
         self.outcomes |= zip(places, self._function._one_each(results, len(places)), strict=True)
 
     def raised(self, error: Exception) -> None:
+        if _identity.pid != self._pid:
+            raise error
         places, self._error = self._left.pop(), error
         if (half := len(places) // 2) and not isinstance(error, Retry):
             self._left += places[half:], places[:half]
