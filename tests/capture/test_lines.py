@@ -96,6 +96,15 @@ def test_any_encoding_gives_the_same_lines(read, monkeypatch, encoding, block_by
     assert values(read(content, encoding=encoding)) == ["one", "", "two"]
 
 
+def test_names_are_not_taken_for_readings(read):
+    words = ["7", "7s", "nan", "na", "1e3", "007"]
+    lines = "".join(f"user={word} class={word} took={word}\n" for word in words).encode()
+    found = values(read(lines, format="logfmt", unit={"class": "text"}))
+    assert [each["user"] for each in found] == [7, *words[1:]]
+    assert [each["class"] for each in found] == words
+    assert [each.get("took") for each in found] == [7, 7, None, None, 1000, "007"]
+
+
 def test_bytes_that_do_not_fit_are_reported_once_by_name(read):
     events, [report] = read(b"ok\ncaf\xe9\nth\xe9\n")
     assert [event.value for event in events] == ["ok", "caf\ufffd", "th\ufffd"]

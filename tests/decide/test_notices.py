@@ -1,6 +1,7 @@
 """Lists of actions, groups, escalation and the digest."""
 
 import random
+import re
 from contextlib import closing
 from datetime import UTC, datetime
 
@@ -236,6 +237,12 @@ def test_a_page_that_its_limit_held_is_in_the_digest_unless_a_person_was_told(in
         run.set(minute * MINUTE, x=is_down)
     assert [outcome for at, outcome in boss_heard(run) if at > 3 * MINUTE] == heard
     assert ("digest" in [record["rule"] for record in run.until(DAY).records()]) == (not heard)
+
+
+def test_the_digest_leaves_out_a_restart_that_escalated_and_dates_a_page_by_its_firing():
+    run = restarts(DIGEST + rule("y", "late", "page")).set(50 * MINUTE, x=False)
+    run.set(NIGHT, y=True).set(NIGHT + HOUR, y=False).until(DAY)
+    assert re.fullmatch(r"1 notice was held\n\w+ 00:00 late", run.messages[-1])
 
 
 def test_a_group_escalates_those_that_nobody_acknowledged():

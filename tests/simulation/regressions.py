@@ -16,6 +16,7 @@ _BURST = Rule("r", ("c",), _ALARM | {"when": 'count_over(c, "5s") > 1'})
 _HOT = Rule("r", ("m.x",), _ALARM | {"when": "m.x > 5", "message": "{m.x}"})
 _SILENT = Rule("r", ("m.x",), _ALARM | {"when": "not exists(m.x)"})
 _PATIENT = Rule("r", ("a",), {"when": "a > 5", "action": "patient", "resolved": "patient"})
+_LIMITED_ANY = _ANY_HIGH.fields | {"on": "change", "action": "limited"}
 _LINE, _COPY, _RENAME = ("line", "ERROR 1"), ("rotate", "copy"), ("rotate", "rename")
 
 
@@ -191,6 +192,16 @@ REGRESSIONS = {
         Rule("r", ("t.*",), _ANY_HIGH.fields | {"group": "2s"}),
         *(("kill", "rules", 1), ("wait", 2), ("step_clock", 3), ("set", "t.1", 7.0)),
         ("step_clock", 3),
+    ),
+    "a reload does not put a held member in the next group": History(
+        Setup(
+            (
+                Rule("r", ("t.*",), _LIMITED_ANY | {"for": "3s", "group": "2s"}),
+                Rule("s", ("t.*",), _LIMITED_ANY | {"for": "2s"}),
+            ),
+            has_edits=True,
+        ),
+        (("set", "t.1", 9.0), ("wait", 2), ("set", "t.2", 8.0), ("wait", 3), ("reload",)),
     ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)

@@ -21,7 +21,7 @@ from tests.simulation import caches, daemon, histories, machine
 from tests.simulation.oracle import Oracle
 from tests.simulation.world import World
 
-_BATCH = 2000
+_BATCH = 5000
 _HUNG_SECONDS = 20  # of CPU, for one history
 
 

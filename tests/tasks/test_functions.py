@@ -151,6 +151,17 @@ def test_a_child_that_a_batch_forks_answers_none_of_its_tasks(bus, working):
     assert {each.result(20) for each in found} == {os.getpid()}
 
 
+def test_a_call_that_is_cancelled_as_it_runs_is_no_warning(bus, working, caplog):
+    may_end = threading.Event()
+    function = bus.task(kind="slow")(lambda: may_end.wait(20))
+    worker, call = working([function]), function.submit()
+    eventually(call.running)
+    assert bus.cancel(call.id)
+    may_end.set()
+    eventually(lambda: not worker._running)
+    assert caplog.messages == []
+
+
 def test_a_batch_waits_for_its_items_with_idle_slots_beside_it(bus, working):
     @bus.task(batch=3, wait="5s")
     def count(items: list[int]) -> list[int]:

@@ -103,9 +103,11 @@ class DailyDigest:
         )
         self.retry()
 
-    def add(self, rule: str, topic: str, message: str, action: str, count: int) -> None:
+    def add(
+        self, rule: str, topic: str, message: str, action: str, count: int, time: float
+    ) -> None:
         text = abridged(message, LINE_CHARACTERS)
-        self._lost.add(topic or rule, _Topic(rule, self._clock.now, text, {action: count}))
+        self._lost.add(topic or rule, _Topic(rule, time, text, {action: count}))
         self._save_lost()
 
     def retry(self) -> None:

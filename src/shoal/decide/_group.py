@@ -114,12 +114,13 @@ class NoticeGroups:
     ) -> None:
         if self._is_held_alone(notice, instance, part, verdict):
             return
-        if instance and part and part.waiting == "governor":
+        if instance and part and part.waiting in ("governor", "limit"):
             topic = self.topic(notice.rule, notice.topic)
-            limiter = self._notifier.limiter
-            hold, _ = limiter.find_holds(verdict.action, notice, topic)
-            if hold:
-                return self._notifier.wait(instance, part, "governor", hold.until)
+            by_governor, by_limit = self._notifier.limiter.find_holds(verdict.action, notice, topic)
+            hold = by_governor if part.waiting == "governor" else by_limit
+            may_run_exhausted = part.waiting == "limit" and self._actions[verdict.action].exhausted
+            if hold and not may_run_exhausted:
+                return self._notifier.wait(instance, part, part.waiting, hold.until)
         was_held = part is not None and part.waiting in ("governor", "limit", "group")
         # Reminders, escalations and held notices have waited already, and are due together.
         is_late = was_held or notice.part == ESCALATION or bool(part and part.sent is not None)

@@ -85,15 +85,22 @@ class Limiter:
         return self._record_hold(notice, verdict, hold, is_new, hold is by_limit, since)
 
     def lose(
-        self, rule: str, topic: str, message: str | None, action: str, held_by: Wait, count: int = 1
+        self,
+        rule: str,
+        topic: str,
+        message: str | None,
+        action: str,
+        held_by: Wait,
+        count: int = 1,
+        since: float | None = None,
     ) -> None:
-        """A held notice will never go out. It has no `message` if a digest has told of it."""
+        """A notice held `since` then will never go out. It has no `message` if someone was told."""
         actions, digest = self._policy.actions, self._policy.governor.digest
         recipient = actions[action].recipient
         if held_by == "governor" and not (digest and actions[digest.action].recipient == recipient):
             self.governor.lost(recipient, {rule: count})  # for their next notice to mention
         if self.digest and message is not None:
-            self.digest.add(rule, topic, message, action, count)
+            self.digest.add(rule, topic, message, action, count, since or self._clock.now)
 
     def deliver(self, notice: Notice, verdict: Verdict) -> dict[str, Any]:
         """Record the notice and run its action, whatever the limits say."""

@@ -252,12 +252,16 @@ class Notifier:
     def resolve(self, instance: RuleInstance, firing: Firing, cause: CachedKey | None) -> None:
         """The firing is over. Whoever was told of it is told so, whatever the governor says."""
         rule, actions = instance.rule, self._policy.actions
+        has_escalated = firing.escalation and firing.escalation.sent is not None
         for name, part in firing.named_parts() if firing.waiting else ():
             if name == ESCALATION or not (part.verdict and part.verdict.action in actions):
                 continue
             if part.waiting in ("governor", "limit"):
-                message = None if part.is_in_digest else part.message or rule.name
-                self.limiter.lose(rule.name, part.topic, message, part.verdict.action, part.waiting)
+                action = part.verdict.action
+                is_told = part.is_in_digest or (has_escalated and not actions[action].disturbs)
+                message = None if is_told else part.message or rule.name
+                since = part.since if part.sent is None else None  # a reminder's is not kept
+                self.limiter.lose(rule.name, part.topic, message, action, part.waiting, since=since)
             elif part.waiting == "group":
                 self.groups.cleared(instance, part)
         if not rule.resolved or not (told := told_actions(instance.compiled, firing)):

@@ -80,7 +80,7 @@ class Governor(Settings, frozen=True, kw_only=True):
     It tells of what the governor or an action's `limit` kept back, and is not sent if there was
     nothing. It has a line for each topic, with the latest held message and its time. Past 20 lines,
     the rest are counted by rule. A notice that was held and then sent is left out, and so is one
-    that `unless` held. One that is still held is listed once.
+    that `unless` held, or a restart whose rule escalated. One that is still held is listed once.
 
     It goes out once on the days when the clocks change. One that was missed while Shoal was down
     goes out at the next start. If its action fails for good, the next digest repeats what it said.

@@ -105,6 +105,10 @@ class Transitions:
         tokens = (token for _, token in leases)
         return [key in found and found[key][0] == t for key, t in zip(keys, tokens, strict=True)]
 
+    def is_cancelled(self, task_id: str) -> bool:
+        values = self._store.board.get(self._keys.done_ + slug(task_id))
+        return bool(values) and TaskRecord(*values).state == "cancelled"
+
     def complete(self, record: TaskRecord, result: bytes) -> None:
         """End a task that `start` leased, unless this lease has already given this result."""
         if not (self._fast and self._fast.complete(record, result)):

@@ -80,10 +80,9 @@ class RunningTask:
                 unexpected = None if isinstance(error, Permanent | ShoalError) else error
                 self._warn(f"failed on attempt {lease.task.attempt}: {why}", unexpected)
         except LeaseLost:
-            if time.monotonic() >= self.limit:
-                self._warn("ended after its deadline or its timeout")
-            else:
-                self._warn("ended after it was cancelled, or its lease was lost")
+            if not lease._transitions.is_cancelled(self.record.id):  # callers give up all the time
+                is_late = time.monotonic() >= self.limit
+                self._warn(f"ended after its {'time was up' if is_late else 'lease was lost'}")
         return False
 
     def _warn(self, what: str, error: BaseException | None = None) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from datetime import tzinfo
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -40,6 +40,9 @@ MULTILINE_SECONDS = 1.0  # and after this long, an event that more lines could j
 _TIME_FIELDS = ("time", "timestamp", "@timestamp", "ts")
 _LOGFMT_PAIR = re.compile(r'([^\s="]+)(?:(=)(?:"((?:[^"\\]|\\.)*+)"|(\S*)))?', re.DOTALL)
 _MAX_CELL_READERS = 1024
+_TEXT = "text"  # in place of a unit
+_NAMING_FIELD = re.compile(r"(?i)(.*[_.])?(user|username|login|account|host|hostname|name|id)")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 class LineCapture(Capture, frozen=True, kw_only=True):
@@ -54,6 +57,10 @@ class LineCapture(Capture, frozen=True, kw_only=True):
     unquoted logfmt values, are read like a table's cells (see `shoal help table`): `503`, `1e+06`
     and `12ms` are numbers, and `007` is not. One with no reading, such as `nan` or `unavailable`,
     is left out, so a rule finds it unknown.
+
+    A name is no reading: the user `nan` or the host `7s` stays text. So in a field called `user`,
+    `username`, `login`, `account`, `host`, `hostname`, `name` or `id`, or `X_user`, `X_id` and so
+    on, only a plain number is converted. `unit` can keep any field as text.
     """
 
     format: Literal["text", "json", "logfmt", "docker", "cri"] = "text"
@@ -79,7 +86,8 @@ class LineCapture(Capture, frozen=True, kw_only=True):
     """The unit in which to give a group or a logfmt key, as in `{ took = "ms" }`. Default: the
     first seen.
 
-    Set it if a group mixes units, since otherwise a restart may choose another.
+    Set it if a group mixes units, since otherwise a restart may choose another. With `"text"`, the
+    group is kept as it was written.
     """
     time_format: str | None = None
     """How to read the group `time`. Default: any usual spelling.
@@ -128,7 +136,7 @@ class LineCapture(Capture, frozen=True, kw_only=True):
             if name not in groups and self.format != "logfmt":
                 raise ConfigError(f"unit.{name}", "is not a group of the pattern, or a logfmt key")
             try:
-                CellReader(unit)
+                CellReader(None if unit == _TEXT else unit)
             except ValueError as error:
                 raise ConfigError(f"unit.{name}", str(error)) from None
         check_time_format(self.time_format)
@@ -241,6 +249,11 @@ def decode_json(text: str) -> Any:
         raise ValueError(f"not JSON: {getattr(error, 'msg', error)}") from None
 
 
+@lru_cache(_MAX_CELL_READERS)
+def _is_naming(field: str) -> bool:
+    return bool(_NAMING_FIELD.fullmatch(field))
+
+
 class LineParser:
     """Makes a record into what its capture writes: text, a JSON value, or a table of fields.
 
@@ -335,14 +348,19 @@ class LineParser:
         fields: dict[str, Any] = {}
         for name, part in parts.items():
             try:
-                if part is None:
-                    fields[name] = None
+                if part is None or self._is_text(name, part):
+                    fields[name] = part
                 elif (value := (self._cells.get(name) or self._cell(name)).read(part)) is not None:
                     fields[name] = value
             except ValueError as error:
                 self._on_flaw(f"{name}: {error}, so it stays text")
                 fields[name] = part
         return fields
+
+    def _is_text(self, name: str, part: str) -> bool:
+        if unit := self._units.get(name):
+            return unit == _TEXT
+        return _is_naming(name) and not _PLAIN_NUMBER.fullmatch(part)
 
     def _cell(self, name: str) -> CellReader:
         def on_mixed(why: str) -> None:
