@@ -203,6 +203,12 @@ REGRESSIONS = {
         ),
         (("set", "t.1", 9.0), ("wait", 2), ("set", "t.2", 8.0), ("wait", 3), ("reload",)),
     ),
+    "steps back during an attempt and after it do not delay the next": _history(
+        _HIGH,
+        *(("set_receiver", "hook", "hung"), ("set", "a", 9.0), ("step_clock", -3)),
+        *(("set_receiver", "hook", "up"), ("step_clock", -3600)),
+        has_executor=True,
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

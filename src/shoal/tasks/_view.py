@@ -198,15 +198,16 @@ class TaskView:
             self._make_ready(key, record)
 
     def _make_ready(self, key: str, record: TaskRecord) -> None:
-        if key in self._to_settle and (record.deadline or math.inf) <= time.time():
+        now = time.time()
+        if key in self._to_settle and (record.deadline or math.inf) <= now:
             return
         if record.gather:
             self._to_settle[key] = record.id
-        elif record.started and time.time() + CLOCK_STEP_SECONDS < record.started < record.ready_at:
+        elif record.started and now + CLOCK_STEP_SECONDS < min(record.started, record.ready_at):
             # The clock has stepped back since its last attempt, which must not lengthen the pause.
-            record.ready_at -= record.started - time.time()
+            record.ready_at = now + max(0.0, record.ready_at - record.started)
             self._set_timer(record.ready_at, key, record)
-        elif record.ready_at != record.submitted and record.ready_at > time.time():
+        elif record.ready_at != record.submitted and record.ready_at > now:
             self._set_timer(record.ready_at, key, record)
         elif record.group:
             self._groups.await_turn(record.group, key)
