@@ -8,8 +8,7 @@ from shoal.decide.notice import Notice
 from shoal.decide.policy import ActionPolicy
 from shoal.decide.rule import Rule
 
-_PROGRESS = "due", "waiting", "deferrals", "verdict", "topic", "sent", "last", "message", "settled"
-_PROGRESS += ("exhausted",)
+_PROGRESS = "due waiting deferrals verdict topic sent last message settled exhausted".split()  # noqa: SIM905
 
 
 def action_of(compiled: CompiledRule, part: str | None) -> str:
