@@ -245,6 +245,15 @@ def test_the_digest_leaves_out_a_restart_that_escalated_and_dates_a_page_by_its_
     assert re.fullmatch(r"1 notice was held\n\w+ 00:00 late", run.messages[-1])
 
 
+@pytest.mark.parametrize("action", ["page", BOTH])
+def test_a_notice_that_waits_at_the_start_is_sent_though_its_key_expires(action):
+    run = Driver(
+        rule("down", "outage") + rule("x > 5", action=action, unless=["outage"], message="{x}")
+    )
+    run.set(1, x=9).expire(2, "x").until(MINUTE)
+    assert (set(run.acts), set(run.messages)) == ({5}, {"9"})
+
+
 def test_a_group_escalates_those_that_nobody_acknowledged():
     run = Driver(batteries() + ESCALATE + BOSS).set(0, {"b.a": 1, "b.b": 2, "b.c": 3})
     acknowledge(run, 100, "low", "b.b")

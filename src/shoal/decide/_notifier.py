@@ -109,9 +109,10 @@ class Notifier:
         if part and firing:
             firing = firing.part(part)
         known_at = self._inhibitors_known_at(instance) if rule.unless else -inf
-        if firing and known_at > self._clock.now:
-            return self.wait(instance, firing, firing.waiting, known_at)
         notice, action = self.composer.compose(instance, cause, part), part or compiled.action
+        if firing and known_at > self._clock.now:
+            firing.message = firing.message or notice.message[:1000]
+            return self.wait(instance, firing, firing.waiting, known_at)
         verdict = firing.verdict if firing else None
         if verdict and verdict.action not in (action, *rule.actions):
             verdict = None

@@ -300,7 +300,9 @@ class RuleInstance(Scope):
             return False
         if due > clock.now:
             clock.wake = min(clock.wake, due)
-        return due <= clock.now and truth is not None
+        # A firing that nothing has been decided about yet is told of, even if its keys have gone.
+        is_undecided = not (self.firing.last or self.firing.waiting)
+        return due <= clock.now and (truth is not None or is_undecided)
 
     def _meets_for(self, truth: bool | None, is_counted: bool) -> bool:
         """Whether `when` is true, and has been for as long, or as often, as `for` asks."""

@@ -5,7 +5,7 @@ Each allowance names its entry in docs/guarantees.md, "Where the daemon differs 
 
 from math import inf
 
-from tests.simulation.histories import PERSISTENT, SCHEDULE_SECONDS
+from tests.simulation.histories import GROUP_SECONDS, PERSISTENT, SCHEDULE_SECONDS
 from tests.simulation.oracle.evidence import UNDELIVERED
 from tests.simulation.world import GRACE
 
@@ -40,7 +40,8 @@ def _reasons(evidence, rule):
     for at in trace.times("step_clock") if rule["schedule"] else ():
         yield evidence.outage_at(at)[0], "Schedules"
     for start in trace.starts[1:] if rule["unless"] else ():
-        if _is_due(evidence, rule, stopped := evidence.outage_at(start)[0], start + _START_UP):
+        end = start + _START_UP + GROUP_SECONDS * bool(rule["group"])
+        if _is_due(evidence, rule, stopped := evidence.outage_at(start)[0], end):
             yield stopped, "Start-up"
     if rule.is_each and (rule.is_paced or any(other["unless"] for other in evidence.setup.rules)):
         for each, _ in evidence.changes(rule, 0, inf):
@@ -62,7 +63,9 @@ def _is_acknowledged(evidence, rule, start, end):
 
 
 def _differences_in_outage(evidence, rule, start, end):
-    if rule.is_paced and end - start > GRACE and _is_due(evidence, rule, start, end):
+    # However short the outage, an escalation that counts from its end may fall after a window's.
+    is_late = end - start > GRACE or (rule["escalate"] and rule.has_window)
+    if rule.is_paced and is_late and _is_due(evidence, rule, start, end):
         yield "Lateness"
     if rule["schedule"] and (start - GRACE) // SCHEDULE_SECONDS < end // SCHEDULE_SECONDS:
         yield "Schedules"
