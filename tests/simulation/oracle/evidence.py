@@ -67,10 +67,12 @@ class Evidence:
         return min([reboot.calm, *(self.outage_at(at)[0] for at in recent)])
 
     def is_forgotten(self, record):
-        """Whether its task ran or was superseded, and was dropped for room ("A full board")."""
+        """Whether its task was seen to end, and was then dropped for room ("A full board")."""
         trace, id = self.trace, record["id"]
-        has_ended = id in trace.superseded or any(post.id == id for post in trace.posts)
-        return id not in trace.tasks and trace.times("fill") and has_ended
+        if id in trace.tasks or not trace.times("fill"):
+            return False
+        has_failed = any(alert.get("task") == id for alert in trace.alerts)
+        return has_failed or id in trace.superseded or any(post.id == id for post in trace.posts)
 
 
 def _without_stale_replays(trace):
