@@ -209,6 +209,12 @@ REGRESSIONS = {
         *(("set_receiver", "hook", "up"), ("step_clock", -3600)),
         has_executor=True,
     ),
+    "of two rotations with one time, the compressed one is the older": _history(
+        _ERRORS,
+        *(_LINE, _COPY, ("wait", 2), _RENAME, ("compress",)),
+        log_naming="app.log.{day}",
+        has_inotify=False,
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

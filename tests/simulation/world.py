@@ -205,6 +205,7 @@ class World:
         for number in range(self._fillers):
             Blackboard.delete(self._board, f"filler.{number}")
         if self._fillers:
+            self._note("room")
             self._machine.wake(self._processes.get("rules"))
         self._machine.resume()
         self._fillers = 0
@@ -378,7 +379,9 @@ class World:
         wanted = json.loads(message.payload) if message.payload else None
         written = (each.values.get("m.x") for each in reversed(self.trace.inputs))
         is_handled = wanted in written if message.payload else "m.x" not in self._board
-        if not (is_handled or message.is_replay or self._fillers):
+        # "A full board": a capture that was paused may have dropped it before there was room.
+        was_full = self._fillers or (self.trace.times("room") and self.trace.times("pause", "mqtt"))
+        if not (is_handled or message.is_replay or was_full):
             self.trace.mishandled.append((self._machine.now, self._board.get("m.x"), wanted))
 
     def _task_states(self):

@@ -3,9 +3,11 @@
 Each allowance names its entry in docs/guarantees.md, "Where the daemon differs from a backtest".
 """
 
+from datetime import datetime
 from math import inf
 
 from tests.simulation.histories import GROUP_SECONDS, PERSISTENT, SCHEDULE_SECONDS
+from tests.simulation.machine import EPOCH
 from tests.simulation.oracle.evidence import UNDELIVERED
 from tests.simulation.world import GRACE
 
@@ -56,6 +58,13 @@ def _is_due(evidence, rule, start, end):
     return any(start - GRACE <= at <= end for at, _ in evidence.expected[rule.name])
 
 
+def _hold_lifts(evidence, rule, start, end):
+    """Whether a notice was held until some time in the outage. Records give whole seconds."""
+    ends = (record.get("until") for at, record in evidence.expected[rule.name] if at <= start)
+    times = (datetime.fromisoformat(until).timestamp() - EPOCH for until in ends if until)
+    return any(start - 1 <= at <= end for at in times)
+
+
 def _is_acknowledged(evidence, rule, start, end):
     return any(
         each.acknowledged == rule.name and start <= each.at <= end for each in evidence.inputs
@@ -66,6 +75,8 @@ def _differences_in_outage(evidence, rule, start, end):
     # However short the outage, an escalation that counts from its end may fall after a window's.
     is_late = end - start > GRACE or (rule["escalate"] and rule.has_window)
     if rule.is_paced and is_late and _is_due(evidence, rule, start, end):
+        yield "Lateness"
+    if rule.is_limited and end - start > GRACE and _hold_lifts(evidence, rule, start, end):
         yield "Lateness"
     if rule["schedule"] and (start - GRACE) // SCHEDULE_SECONDS < end // SCHEDULE_SECONDS:
         yield "Schedules"

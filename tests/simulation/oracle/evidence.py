@@ -61,9 +61,9 @@ class Evidence:
         return is_cut_off and record["id"] not in self.trace.tasks
 
     def _saved_until(self, reboot):
-        """The journal waits a moment for rules that were killed while they led a sync."""
-        kills = self.trace.times("kill", "rules")
-        recent = [at for at in kills if reboot.off - daemon.LEAD_SECONDS <= at <= reboot.off]
+        """The sender pauses for a moment after a full board, or a kill while it led a sync."""
+        causes = self.trace.times("kill", "rules") + self.trace.times("room")
+        recent = [at for at in causes if reboot.off - daemon.LEAD_SECONDS <= at <= reboot.off]
         return min([reboot.calm, *(self.outage_at(at)[0] for at in recent)])
 
     def is_forgotten(self, record):

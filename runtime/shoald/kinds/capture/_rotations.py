@@ -147,7 +147,9 @@ def _counts_up(
         return trend > 0
     # If the clock has stepped back since the oldest was written, the newest only seem older.
     is_backdated = rising[0].age <= present < rising[-1].age
-    return _trend(each.age for each in rising) > 0 and not is_backdated
+    is_packed = [each.path.suffix in PACKED_SUFFIXES for each in rising]
+    trend = _trend(each.age for each in rising) or -_trend(is_packed)  # old ones are compressed
+    return trend > 0 and not is_backdated
 
 
 def _trend(numbers: Iterable[int]) -> int:
