@@ -72,9 +72,9 @@ def _is_acknowledged(evidence, rule, start, end):
 
 
 def _differences_in_outage(evidence, rule, start, end):
-    # However short the outage, an escalation that counts from its end may fall after a window's.
-    is_late = end - start > GRACE or (rule["escalate"] and rule.has_window)
-    if rule.is_paced and is_late and _is_due(evidence, rule, start, end):
+    # However short the outage, what counts from its end may change places with another timer.
+    gathered = end + GROUP_SECONDS * bool(rule["group"])
+    if rule.is_paced and end > start and _is_due(evidence, rule, start, gathered):
         yield "Lateness"
     if rule.is_limited and end - start > GRACE and _hold_lifts(evidence, rule, start, end):
         yield "Lateness"
