@@ -215,6 +215,14 @@ REGRESSIONS = {
         log_naming="app.log.{day}",
         has_inotify=False,
     ),
+    "a key that ended on a full board does not make another's write seem later": History(
+        Setup((_BURST, Rule("s", ("n",), _ALARM | {"when": "age(n) > 2"}))),
+        (
+            *(("set", "c", 7.0), ("set", "n", 7.0), ("fill",), ("set", "c", 1.0)),
+            *(("set", "n", 4.0), ("set", "c", 7.0), ("wait", 4), ("delete", "n"), ("fill",)),
+            ("set", "c", 4.0),
+        ),
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

@@ -7,6 +7,7 @@ commit, that commit is whole, and all that came before it is in hand.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from operator import attrgetter
 
 from shoal.board import Change
@@ -38,7 +39,9 @@ def settled(changes: list[Change], newest: int) -> tuple[list[Change], list[Chan
     """
     in_doubt = set(map(_TRANSACTION, changes[len(changes) - newest :]))
     commits = [change.commit for change in changes if change.commit]
-    if commits != sorted(commits):
+    # The end of a key whose room has been reused has no commit, and comes where its last write was.
+    is_early = any(not one.commit and one.time > other.time for one, other in pairwise(changes))
+    if is_early or commits != sorted(commits):
         changes = in_order(changes)
     if not newest:
         return changes, []
