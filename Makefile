@@ -21,10 +21,9 @@ test: $(VENV)/with-test
 
 # The same tests, of the wheel, on the oldest version of each package that pyproject.toml admits.
 # The tests of the C alone are left out, and so is torch, on which Shoal does not depend.
-# Here each `shoal` command starts a fresh interpreter, where `test` forks a preloaded one.
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python -m tests.compat.releases
-	PYTHONDONTWRITEBYTECODE= SHOAL_TEST_FRESH=1 $(OLDEST)/bin/pytest -n 4 --dist worksteal \
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n 4 --dist worksteal \
 		-k 'not torch' --ignore tests/board/proofs --ignore tests/swarm/test_core.py $(ARGS)
 
 lint: $(VENV)/with-lint $(VENV)/with-test
