@@ -223,6 +223,12 @@ REGRESSIONS = {
             ("set", "c", 4.0),
         ),
     ),
+    "a step forward during an attempt and back after it does not delay the next": _history(
+        _HIGH,
+        *(("set_receiver", "hook", "hung"), ("set", "a", 9.0), ("step_clock", 3600)),
+        *(("set_receiver", "hook", "up"), ("step_clock", -3600)),
+        has_executor=True,
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

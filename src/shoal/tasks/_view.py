@@ -158,7 +158,7 @@ class TaskView:
             self._watch = self._board.watch(*patterns, current=True, latest=True)
         while True:
             changes = self._watch.batch(0, BATCH)
-            for key, value, version, _, _, _ in changes:
+            for key, value, version, written, _, _ in changes:
                 if key in records:
                     self._drop(key)
                 elif not key.startswith(open_):
@@ -167,11 +167,11 @@ class TaskView:
                         return self._read_changes()
                     continue
                 if value is not None:
-                    self._add(key, value, version)
+                    self._add(key, value, version, written)
             if len(changes) < BATCH:
                 return
 
-    def _add(self, key: str, values: list[Any], version: int) -> None:
+    def _add(self, key: str, values: list[Any], version: int, written: float) -> None:
         record = self.records[key] = TaskRecord(*values)
         record.name, record.revision = key.removeprefix(self._keys.open_), version
         if record.group:
@@ -181,6 +181,8 @@ class TaskView:
             # A lease may be shorter than the time between probes.
             self._probe_at = min(self._probe_at, time.monotonic() + FIRST_PROBE_SECONDS)
             return
+        if record.started:
+            _allow_for_step_back(record, record.started, written)
         self._scheduler.route(record)
         if record.deadline is not None:
             self._set_timer(record.deadline, key, record)
@@ -203,10 +205,6 @@ class TaskView:
             return
         if record.gather:
             self._to_settle[key] = record.id
-        elif record.started and now + CLOCK_STEP_SECONDS < min(record.started, record.ready_at):
-            # The clock has stepped back since its last attempt, which must not lengthen the pause.
-            record.ready_at = now + max(0.0, record.ready_at - record.started)
-            self._set_timer(record.ready_at, key, record)
         elif record.ready_at != record.submitted and record.ready_at > now:
             self._set_timer(record.ready_at, key, record)
         elif record.group:
@@ -297,3 +295,13 @@ class TaskView:
         for lease_key, key in lease_keys.items():
             if lease_key not in leases:
                 self._to_settle[key] = self.running[key].id
+
+
+def _allow_for_step_back(record: TaskRecord, started: float, written: float) -> None:
+    """A step back of the clock must not lengthen the pause before a task's next attempt.
+
+    The pause began when the record was written. After a reboot, only the attempt's start is known.
+    """
+    began = max((at for at in (started, written) if at <= record.ready_at), default=record.ready_at)
+    if (now := time.time()) + CLOCK_STEP_SECONDS < began and record.ready_at != record.submitted:
+        record.ready_at -= began - now
