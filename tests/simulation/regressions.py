@@ -229,6 +229,12 @@ REGRESSIONS = {
         *(("set_receiver", "hook", "up"), ("step_clock", -3600)),
         has_executor=True,
     ),
+    "a step back does not turn round more rotations than are remembered": _history(
+        _ERRORS,
+        *(_LINE, *[_RENAME, ("wait", 0)] * 18, ("line", "ERROR 2"), ("wait", 4), _COPY),
+        *(("step_clock", -3), ("line", "ERROR 3")),
+        log_naming="app.log.{day}",
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

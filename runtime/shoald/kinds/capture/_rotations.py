@@ -143,7 +143,9 @@ def _counts_up(
     # The past ones came first, then the one being read, then the rest. Times only settle a tie.
     current = [each.modified_ns for each in rising if each.inode == reading]
     stages = [1 if each.modified_ns in current else 0 if past.has(each) else 2 for each in rising]
-    if past.is_complete and (trend := _trend(stages)):
+    # Once the oldest are forgotten they pass for unread, but the order of the others is known.
+    places = [past.times.index(each.modified_ns) for each in rising if past.has(each)]
+    if trend := _trend(stages if past.is_complete else places):
         return trend > 0
     # If the clock has stepped back since the oldest was written, the newest only seem older.
     is_backdated = rising[0].age <= present < rising[-1].age
