@@ -235,6 +235,12 @@ REGRESSIONS = {
         *(("step_clock", -3), ("line", "ERROR 3")),
         log_naming="app.log.{day}",
     ),
+    "an attempt that times out after a step back is tried again": _history(
+        replace(_HIGH, fields=_HIGH.fields | {"action": "patient"}),
+        *(("set_receiver", "patient", "down"), ("set", "a", 9.0)),
+        *(("set_receiver", "patient", "hung"), ("wait", 7), ("step_clock", -3600), ("wait", 3)),
+        has_executor=True,
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

@@ -302,6 +302,9 @@ def _allow_for_step_back(record: TaskRecord, started: float, written: float) -> 
 
     The pause began when the record was written. After a reboot, only the attempt's start is known.
     """
-    began = max((at for at in (started, written) if at <= record.ready_at), default=record.ready_at)
+    if record.ready_at <= started:  # no pause follows a lapse
+        began = record.ready_at
+    else:
+        began = max(at for at in (started, written) if at <= record.ready_at)
     if (now := time.time()) + CLOCK_STEP_SECONDS < began and record.ready_at != record.submitted:
         record.ready_at -= began - now
