@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from msgspec.structs import asdict
-
 from shoal.board import Blackboard, Board, decode, encode
 from shoal.tasks import TaskBus, Worker
 from shoald.backtest.replay import DELETED
@@ -69,7 +67,7 @@ class ScratchBoard:
             id=name,
             concurrency=spec.concurrency,
             lease=spec.lease,
-            resources={k: most for k, most in asdict(spec.resources).items() if most is not None},
+            resources=spec.resources.given,
             accepts=find(spec.accepts) if spec.accepts else None,
             initializer=find(spec.initializer) if spec.initializer else None,
         )

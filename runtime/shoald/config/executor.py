@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import asdict
 
 from shoal.tasks.fleet.scoring import AFFINITY_REACH_SECONDS
 from shoal.units import Duration, Size, parse_duration, parse_rate, parse_size
@@ -91,6 +92,10 @@ class ResourcesConfig(ConfigTable, frozen=True, kw_only=True):
     """The amount of memory. Default: the machine's."""
     gpu: Amount | None = None
     """The number of GPUs."""
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: most for name, most in asdict(self).items() if most is not None}
 
 
 class QuotaConfig(ConfigTable, frozen=True, kw_only=True):

@@ -48,7 +48,7 @@ class Pool:
             list(spec.handlers),
             spec.concurrency,
             spec.version,
-            worker_options.resources(_runner.resources(spec)),
+            worker_options.resources(spec.resources.given),
             spec.weight,
             pid=os.getpid(),
             beat_every=spec.beat,

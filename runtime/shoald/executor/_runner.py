@@ -5,9 +5,6 @@ import logging
 import signal
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-from msgspec.structs import asdict
 
 from shoal.tasks.dispatch import Fifo
 from shoal.tasks.record import TaskRecord
@@ -62,17 +59,13 @@ def work(
         accepts=resolve(spec.accepts, context.directory) if spec.accepts else None,
         initializer=resolve(spec.initializer, context.directory) if spec.initializer else None,
         quota=spec.quota.limits if isinstance(spec.quota, QuotaConfig) else spec.quota,
-        resources=resources(spec),
+        resources=spec.resources.given,
         **{field: getattr(spec, field) for field in _SAME_FIELDS},
     )
     for stop in signal.SIGTERM, signal.SIGINT:
         # On a thread, since the signal may have interrupted the holder of a lock that `stop` takes.
         signal.signal(stop, lambda *_: _thread.start_new_thread(worker.stop, ()))
     worker.run()
-
-
-def resources(spec: WorkerConfig) -> dict[str, Any]:
-    return {name: most for name, most in asdict(spec.resources).items() if most is not None}
 
 
 def _handlers(provider: BusProvider, name: str, spec: WorkerConfig) -> dict[str, Handler]:

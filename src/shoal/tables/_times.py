@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 
 from shoal.tables._zones import NAME, OFFSET, AmbiguousTime, find_zone, split_zone
+from shoal.units import DAY
 
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
@@ -57,7 +58,6 @@ _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 _SPREADSHEET_DAYS = (32_874, 54_789)  # the years 1990 to 2049
 _LAST_SECOND = 253_402_214_400  # datetime ends with the year 9999
 _LONGEST = 120  # characters
-_DAY = 86_400.0
 _JITTER = 60.0  # how far out of order the rows of several writers may be
 
 NUMBER_FORMATS = (*_PER_SECOND, "spreadsheet", "%s")
@@ -136,7 +136,7 @@ class TimeReader:
         if form in _PER_SECOND or form == "%s":
             return float(text.replace(",", ".")) / _PER_SECOND.get(form, 1.0)
         if form == "spreadsheet":
-            seconds = round(float(text.replace(",", ".")) * _DAY, 2)
+            seconds = round(float(text.replace(",", ".")) * DAY, 2)
             return self._timestamp(_SPREADSHEET_EPOCH + timedelta(seconds=seconds))
         bare, stated = split_zone(text)
         if "%Z" in form:  # strptime knows few names, and ignores those
@@ -219,7 +219,7 @@ class TimeReader:
         return second if is_past else first
 
     def _in_some_year(self, moment: datetime) -> float:
-        near = self._now + _DAY - 182.5 * _DAY if self._previous is None else self._previous
+        near = self._now + DAY - 182.5 * DAY if self._previous is None else self._previous
         year = datetime.fromtimestamp(near, UTC).year
         candidates = []
         for step in (-1, 0, 1) if (moment.month, moment.day) != (2, 29) else range(-3, 1):
@@ -228,7 +228,7 @@ class TimeReader:
         return min(candidates, key=lambda seconds: abs(seconds - near))
 
     def _on_some_day(self, moment: datetime) -> float:
-        near = self._now + 3600 - _DAY / 2 if self._previous is None else self._previous
+        near = self._now + 3600 - DAY / 2 if self._previous is None else self._previous
         date = datetime.fromtimestamp(near, self._zone).date()
         candidates = (
             self._timestamp(datetime.combine(date + timedelta(days=step), moment.timetz()))

@@ -200,12 +200,11 @@ class TaskView:
             self._make_ready(key, record)
 
     def _make_ready(self, key: str, record: TaskRecord) -> None:
-        now = time.time()
-        if key in self._to_settle and (record.deadline or math.inf) <= now:
+        if key in self._to_settle and (record.deadline or math.inf) <= time.time():
             return
         if record.gather:
             self._to_settle[key] = record.id
-        elif record.ready_at != record.submitted and record.ready_at > now:
+        elif record.ready_at != record.submitted and record.ready_at > time.time():
             self._set_timer(record.ready_at, key, record)
         elif record.group:
             self._groups.await_turn(record.group, key)
