@@ -48,6 +48,7 @@ if TYPE_CHECKING:
         TaskFailed,
         TaskFunction,
         TaskFuture,
+        TaskFutures,
         Worker,
         current_task,
     )
@@ -94,6 +95,7 @@ __all__ = [
     "TaskFailed",
     "TaskFunction",
     "TaskFuture",
+    "TaskFutures",
     "Transaction",
     "UnknownTask",
     "Watch",

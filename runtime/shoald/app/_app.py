@@ -17,7 +17,8 @@ from shoal.decide import own_functions
 from shoal.decide.policy import Signature
 from shoal.errors import ShoalError
 from shoal.tasks import TaskBus, TaskFuture
-from shoal.tasks.function import BatchDecorator, Key, TaskDecorator, TaskFunction, TaskOptions
+from shoal.tasks.decorators import BatchDecorator, Key, TaskDecorator
+from shoal.tasks.function import FunctionOptions, TaskFunction
 from shoald import config
 from shoald.app._document import (
     DocumentWriter,
@@ -43,7 +44,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_TASK_OPTIONS = {"kind", "batch", "wait", "return_exceptions", *TaskOptions.__annotations__}
+_TASK_OPTIONS = {"batch", "wait", "return_exceptions", *FunctionOptions.__annotations__}
 _ANY_NUMBER = 1000  # of arguments, for *args
 _DIFFERS = (
     "differs when the daemon imports the file: declare nothing under "

@@ -13,6 +13,7 @@ view also notices lapsed leases, passed deadlines and failed dependencies, so th
 """
 
 from shoal.tasks._future import TaskFuture
+from shoal.tasks._future_list import TaskFutures
 from shoal.tasks._lease import Lease
 from shoal.tasks.bus import TaskBus
 from shoal.tasks.function import BatchFunction, TaskFunction
@@ -41,6 +42,7 @@ __all__ = [
     "TaskFailed",
     "TaskFunction",
     "TaskFuture",
+    "TaskFutures",
     "Worker",
     "current_task",
 ]

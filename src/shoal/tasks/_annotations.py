@@ -5,10 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import reduce
 from operator import or_
-from types import SimpleNamespace, UnionType
+from types import GenericAlias, SimpleNamespace, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from shoal.board import convert
+from shoal.tasks._gather import ListOfResults
 from shoal.tasks.task import TaskFailed
 
 
@@ -35,6 +36,9 @@ def without_futures(annotation: Any, may_fail: bool) -> Any:
     if isinstance(origin, type) and issubclass(origin, Future):
         result = without_futures(arguments[0], may_fail) if arguments else Any
         return Union[result, TaskFailed] if may_fail and result is not Any else result  # noqa: UP007
+    if isinstance(origin, type) and issubclass(origin, ListOfResults):
+        member = without_futures(GenericAlias(Future, arguments), may_fail)
+        return GenericAlias(list, member)
     if arguments and origin in (list, tuple, dict):
         return origin[tuple(without_futures(each, may_fail) for each in arguments)]
     if origin in (Union, UnionType):

@@ -117,19 +117,45 @@ class CallSubmitter:
             children.futures.add(future)
         return bus._futures.follow(future, share)
 
+    def submit_all(
+        self, records: list[TaskRecord], max_tasks: int | None, convert: Callable[[Any], Any]
+    ) -> list[TaskFuture[Any]]:
+        """Accept all or none. They are of one kind, and have no ids.
+
+        Children are submitted one by one, since an earlier attempt may have opened some of them.
+        """
+        children = _children.get(None)
+        if not records or (children and self._parent(children)):
+            return [self.submit(record, max_tasks, convert) for record in records]
+        for record in records:
+            record.id = next(_identity.task_ids)
+
+        def open_all() -> None:
+            with self._room_for(records, max_tasks):
+                self._bus._submitter.submit(records)
+
+        futures = [TaskFuture(self._bus, each.id, convert, is_caller=True) for each in records]
+        self._bus._futures.follow_all(futures, open_all)
+        return futures
+
     @cached_property
     def _of_children(self) -> TaskSubmitter:
         """A job that the bus has accepted is not refused halfway through its fan-out."""
         return TaskSubmitter(self._store, UNBOUNDED)
 
+    def _parent(self, children: _Children) -> TaskRecord | None:
+        """None unless a task of this bus is calling."""
+        task = running_task.get(None)
+        if not (task and task.id == children.parent_id):
+            return None
+        values = self._bus.board.get(self._keys.open_ + slug(task.id))
+        return TaskRecord(*values) if values else None
+
     def _child_id(self, children: _Children, record: TaskRecord) -> str | None:
-        """The same on each attempt of the parent. None unless a task of this bus is calling."""
-        parent = running_task.get(None)
-        if not (parent and parent.id == children.parent_id):
+        """The same on each attempt of the parent."""
+        if not (parent := self._parent(children)):
             return None
-        if not (values := self._bus.board.get(self._keys.open_ + slug(parent.id))):
-            return None
-        run = parent.id, TaskRecord(*values).submitted  # an id may be used again
+        run = parent.id, parent.submitted  # an id may be used again
         call = digest(
             encode([*run, record.kind, record.after]) + (record.payload or record.blob or b"")
         )
@@ -137,7 +163,7 @@ class CallSubmitter:
         return f"{call.hex()}-{children.times_made[call]}"
 
     def _open(self, submitter: TaskSubmitter, record: TaskRecord, max_tasks: int | None) -> None:
-        with self._room_for(record, max_tasks):
+        with self._room_for([record], max_tasks):
             submitter.submit_one(record)
 
     def _share(
@@ -170,7 +196,7 @@ class CallSubmitter:
             if TaskRecord(*found[keys.open_ + name]).priority < record.priority:
                 self._store.commit(partial(self._raise_priority, name, record.priority))
         elif must_rerun(found[keys.done_ + name], self._bus.board):
-            with self._room_for(record, max_tasks):
+            with self._room_for([record], max_tasks):
                 self._store.evictor.make_room(1, len(record.blob or b""), new=True)
                 self._store.commit(open_afresh)
 
@@ -188,21 +214,20 @@ class CallSubmitter:
         return (task,)
 
     @contextmanager
-    def _room_for(self, record: TaskRecord, max_tasks: int | None) -> Iterator[None]:
+    def _room_for(self, records: Sequence[TaskRecord], max_tasks: int | None) -> Iterator[None]:
         """Raises BusFull at the bound. Bounded calls of a kind take turns, so it is exact."""
         if max_tasks is None:
             yield
             return
-        bus, kind = self._bus, record.kind
+        bus, kind = self._bus, records[0].kind
         with bus.board.write_lock(self._keys.bound_ + slug(kind)):
             with bus._claimer.lock:
                 bus._claimer.view.sync()
                 names = kind, bus._scheduler.rules.aliases.get(kind)
                 unfinished = bus._claimer.view.records
                 count = sum(task.kind in names for task in unfinished.values())
-                adds_one = self._keys.open_ + slug(record.id) not in unfinished
-            if adds_one and count >= max_tasks:
-                raise BusFull(
-                    f"{kind} has {count:,} unfinished tasks, and its max_tasks is {max_tasks:,}"
-                )
+                new = sum(self._keys.open_ + slug(each.id) not in unfinished for each in records)
+            if new and count + new > max_tasks:
+                why = f"{kind} has {count:,} unfinished tasks, and its max_tasks is {max_tasks:,}"
+                raise BusFull(why + f", so {new:,} more do not fit" * (new > 1))
             yield

@@ -10,6 +10,14 @@ LONGEST_TRACEBACK = 8000
 SHORT = 200
 
 
+class DeclaredPermanent(Permanent):
+    """Stands for an exception of a class that a function has named in `permanent`."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(describe(error))
+        self.error = error
+
+
 class Failure(NamedTuple):
     reason: str
     exception: str | None = None  # the name of its type, with the module unless it is built in
@@ -20,6 +28,8 @@ class Failure(NamedTuple):
     def of(error: object) -> "Failure":
         if isinstance(error, Failure):
             return error
+        if isinstance(error, DeclaredPermanent):
+            return Failure.of(error.error)
         if not isinstance(error, BaseException):
             return Failure(str(error))
         kind = type(error)

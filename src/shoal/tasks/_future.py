@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -212,33 +212,49 @@ class FutureCollector:
 
         With no `submit`, it is not held.
         """
-        bus, key = self._bus, self._bus._keys.done(future.id)
+        self.follow_all([future], submit)
+        return future
+
+    def follow_all(
+        self, futures: Sequence[TaskFuture[T]], submit: Callable[[], object] | None
+    ) -> None:
+        """As `follow`, where one `submit` opens the tasks of all."""
+        bus = self._bus
+        keys = [bus._keys.done(future.id) for future in futures]
         with self._lock:
             awaiter = self._awaiter = self._awaiter or self._start_following()
             self._submitting += 1
         try:
             if submit:
-                future._awaiter = awaiter
-                self._results.await_(future.id, awaiter)
-                try:
-                    submit()
-                except BaseException:
-                    with suppress(*TRANSIENT_ERRORS):
-                        future._let_go(cancels_task=False)
-                    raise
+                self._submit_held(futures, awaiter, submit)
             with self._lock:
-                self._pending.setdefault(key, []).append(future)
+                for key, future in zip(keys, futures, strict=True):
+                    self._pending.setdefault(key, []).append(future)
         finally:
             with self._lock:
                 self._submitting -= 1
         try:
-            if key in bus.board:
-                self._collect(key)
+            for key in keys:
+                if key in bus.board:
+                    self._collect(key)
         except BoardClosed as error:  # The thread may have ended already.
             self._fail_all(error)
         except TRANSIENT_ERRORS:  # The next review tries again.
             pass
-        return future
+
+    def _submit_held(
+        self, futures: Sequence[TaskFuture[T]], awaiter: str, submit: Callable[[], object]
+    ) -> None:
+        try:
+            for future in futures:
+                future._awaiter = awaiter
+                self._results.await_(future.id, awaiter)
+            submit()
+        except BaseException:
+            for future in futures:
+                with suppress(*TRANSIENT_ERRORS):
+                    future._let_go(cancels_task=False)
+            raise
 
     def look_on(self, task_id: str) -> TaskFuture[Any]:
         return self.follow(TaskFuture(self._bus, task_id))

@@ -4,10 +4,11 @@ It is stored as a tree whose nodes are ["task", id], ["value", value], ["list", 
 ["tuple", nodes] and ["dict", keys, nodes].
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CoroutineType
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Tree = list[Any]
 
 
@@ -26,6 +27,10 @@ class ResultOfTask:
 
     def result(self, timeout: float | None = None) -> Any:
         raise NotImplementedError
+
+
+class ListOfResults(list[T]):
+    """A list of futures with methods of its own. It stands for a plain list of their results."""
 
 
 class KeepingFailures:
@@ -49,21 +54,32 @@ def keeping_failures(value: Any) -> Any:
 def futures_in(value: Any) -> Iterator[ResultOfTask]:
     if isinstance(value, ResultOfTask):
         yield value
-    elif type(value) is KeepingFailures:
-        yield from futures_in(value.value)
-    elif type(value) in (list, tuple, dict):
-        for member in value.values() if type(value) is dict else value:
-            yield from futures_in(member)
+    for member in _members(value):
+        yield from futures_in(member)
+
+
+def is_gathered(value: Any) -> bool:
+    """Whether it has a future in it, or a list of futures that may be empty."""
+    return isinstance(value, ResultOfTask | ListOfResults) or any(map(is_gathered, _members(value)))
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if type(value) is KeepingFailures:
+        return (value.value,)
+    if type(value) in (list, tuple) or isinstance(value, ListOfResults):
+        return list(value)
+    return value.values() if type(value) is dict else ()
 
 
 def tree_of(value: Any, leaf: Callable[[ResultOfTask], Tree]) -> Tree:
     if isinstance(value, ResultOfTask):
         return leaf(value)
-    if not any(futures_in(value)):
+    if not is_gathered(value):
         return ["value", value]
     if type(value) is dict:
         return ["dict", list(value), [tree_of(member, leaf) for member in value.values()]]
-    return [type(value).__name__, [tree_of(member, leaf) for member in value]]
+    shape = "tuple" if type(value) is tuple else "list"
+    return [shape, [tree_of(member, leaf) for member in value]]
 
 
 def places(tree: Tree, path: str = "") -> Iterator[tuple[str, str]]:

@@ -7,7 +7,7 @@ from typing import Any
 from shoal.board import encode
 from shoal.tasks._core import LeaseFields
 from shoal.tasks._failure import Failure
-from shoal.tasks._gather import ResultOfTask, futures_in
+from shoal.tasks._gather import ResultOfTask, futures_in, is_gathered
 from shoal.tasks._transitions import backoff, lease_lost
 from shoal.tasks._validation import duration, number
 from shoal.tasks.store import TRANSIENT_ERRORS
@@ -37,9 +37,9 @@ class Lease(LeaseFields):
         try:
             encoded = encode(result)
         except TypeError:
-            if not (futures := list(futures_in(result))):
+            if not is_gathered(result):
                 raise
-            self._defer(result, futures)
+            self._defer(result, list(futures_in(result)))
         else:
             self._transitions.complete(self._record, encoded)
         if self._on_ran:

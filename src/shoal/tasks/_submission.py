@@ -15,6 +15,7 @@ from shoal.tasks.record import TaskRecord
 from shoal.tasks.store import Fence, Store, check_fence
 from shoal.tasks.task import InvalidTask
 
+MOST_AT_ONCE = 10_000
 LONG_BATCH = 64  # tasks and dependencies
 
 

@@ -15,10 +15,11 @@ from shoal.tasks._claim import Claimer
 from shoal.tasks._core import SubmitMethod
 from shoal.tasks._future import FutureCollector, TaskFuture
 from shoal.tasks._lease import Lease
-from shoal.tasks._submission import TaskSubmitter
+from shoal.tasks._submission import MOST_AT_ONCE, TaskSubmitter
 from shoal.tasks._sync_async import Waits, run_async, run_blocking
 from shoal.tasks._transitions import Transitions
 from shoal.tasks._validation import LARGEST, duration, number
+from shoal.tasks.decorators import BatchDecorator, Key, ReturnExceptionsDecorator, TaskDecorator
 from shoal.tasks.dispatch import Fifo
 from shoal.tasks.fleet.collector import StatsCollector
 from shoal.tasks.fleet.controls import FleetControls
@@ -26,17 +27,7 @@ from shoal.tasks.fleet.heartbeat import CallerHeartbeat
 from shoal.tasks.fleet.registry import WorkerRegistry
 from shoal.tasks.fleet.scheduler import FleetScheduler
 from shoal.tasks.fleet.stuck import StuckDetector
-from shoal.tasks.function import (
-    BatchDecorator,
-    BatchFunction,
-    Key,
-    P,
-    R,
-    ReturnExceptionsDecorator,
-    TaskDecorator,
-    TaskFunction,
-    TaskOptions,
-)
+from shoal.tasks.function import BatchFunction, FunctionOptions, P, R, TaskFunction
 from shoal.tasks.keys import slug
 from shoal.tasks.options import new_record
 from shoal.tasks.queries import TaskQueries
@@ -44,7 +35,6 @@ from shoal.tasks.record import TaskRecord, result_of
 from shoal.tasks.store import Fence, Store
 
 LOOK_AGAIN_SECONDS = 0.25  # while waiting for a result: the task may have lapsed with nobody near
-MOST_AT_ONCE = 10_000
 
 
 class TaskBus(SubmitMethod, TaskQueries, FleetControls):
@@ -172,12 +162,10 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
     @overload
     def task(self, function: Callable[P, R], /) -> TaskFunction[P, R, R]: ...
     @overload
-    def task(
-        self, /, *, kind: str | None = None, **options: Unpack[TaskOptions]
-    ) -> TaskDecorator: ...
+    def task(self, /, **options: Unpack[FunctionOptions]) -> TaskDecorator: ...
     @overload
     def task(
-        self, /, *, return_exceptions: bool, kind: str | None = None, **options: Unpack[TaskOptions]
+        self, /, *, return_exceptions: bool, **options: Unpack[FunctionOptions]
     ) -> ReturnExceptionsDecorator: ...
     @overload
     def task(
@@ -186,25 +174,25 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
         *,
         batch: int,
         wait: float | str = 0.0,
-        kind: str | None = None,
         return_exceptions: bool = False,
-        **options: Unpack[TaskOptions],
+        **options: Unpack[FunctionOptions],
     ) -> BatchDecorator: ...
     def task(
         self,
         function: Callable[..., Any] | None = None,
         /,
         *,
-        kind: str | None = None,
         batch: int | None = None,
         wait: float | str = 0.0,
         return_exceptions: bool = False,
-        **options: Unpack[TaskOptions],
+        **options: Unpack[FunctionOptions],
     ) -> Any:
         """Decorate a function, so that it has `submit` and a `Worker` can run it.
 
         `kind` is by default its name, and `options` are those of `submit`. With `batch`, it takes a
         list of up to that many items, which a worker spends at most `wait` seconds collecting.
+
+        `permanent` names classes of exceptions that fail a task at once, as `Permanent` does.
 
         `max_tasks` has `submit` raise `BusFull` while that many tasks of this kind are unfinished.
         Give some calls a higher one, with `options`, to keep room for them. `deadline` may be text
@@ -232,8 +220,8 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
             if not callable(function):
                 raise TypeError(f"@bus.task takes a function, or keywords: not {function!r:.80}")
             if batch is None:
-                return TaskFunction(self, function, kind, options, return_exceptions)
-            return BatchFunction(self, function, kind, options, return_exceptions, batch, wait)
+                return TaskFunction(self, function, options, return_exceptions)
+            return BatchFunction(self, function, options, return_exceptions, batch, wait)
 
         return decorate if function is None else decorate(function)
 

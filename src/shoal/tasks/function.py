@@ -6,14 +6,22 @@ it too. The payload of a batched function's task is one item of its list.
 
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import contextmanager
 from functools import cached_property, update_wrapper
+from itertools import islice
 from typing import (
     TYPE_CHECKING,
     Any,
     Generic,
     ParamSpec,
-    Protocol,
     Self,
     TypedDict,
     TypeVar,
@@ -21,17 +29,20 @@ from typing import (
     cast,
     get_args,
     get_origin,
-    overload,
 )
 
 from shoal.tasks import _identity
 from shoal.tasks._annotations import annotations_of, converter, without_futures
 from shoal.tasks._calls import tracking_children
+from shoal.tasks._failure import DeclaredPermanent
 from shoal.tasks._future import TaskFuture
+from shoal.tasks._future_list import TaskFutures
 from shoal.tasks._gather import keeping_failures
+from shoal.tasks._submission import MOST_AT_ONCE
 from shoal.tasks._validation import duration, number
 from shoal.tasks.options import new_record
-from shoal.tasks.task import InvalidTask, Permanent, Retry, Task, TaskFailed
+from shoal.tasks.record import TaskRecord
+from shoal.tasks.task import InvalidTask, Permanent, Retry, Task
 
 if TYPE_CHECKING:
     from shoal.tasks.bus import TaskBus
@@ -42,7 +53,6 @@ EARLIEST_DEADLINE = 365 * 86_400  # A smaller number was meant as a duration.
 P = ParamSpec("P")
 R = TypeVar("R")
 Item = TypeVar("Item")
-Key = TypeVar("Key")
 Returned = TypeVar("Returned")  # by a direct call, where R is the result of a task
 Refused = Mapping[str, Exception]  # the outcomes of tasks that are not to be run, by id
 # Between two calls of a batch, it is handed the outcomes so far, and says which tasks are overdue.
@@ -69,6 +79,13 @@ class TaskOptions(TypedDict, total=False):
     max_tasks: int | None
 
 
+class FunctionOptions(TaskOptions, total=False):
+    """The keywords that every form of `@bus.task` takes."""
+
+    kind: str | None
+    permanent: type[Exception] | tuple[type[Exception], ...]
+
+
 class BoundFunction:
     """A function, its kind, and the bus and options with which it is submitted."""
 
@@ -76,11 +93,13 @@ class BoundFunction:
         self,
         bus: "TaskBus",
         function: Callable[..., Any],
-        kind: str | None,
-        options: TaskOptions,
+        options: FunctionOptions,
         return_exceptions: bool,
     ) -> None:
         update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        options = options.copy()
+        kind = options.pop("kind", None)
+        self._permanent = _exception_classes(options.pop("permanent", ()))
         self.bus = bus
         self.function = function
         self.kind: str = function.__name__ if kind is None else kind
@@ -125,10 +144,31 @@ class BoundFunction:
         return annotations_of(self.function)
 
     def _submit(self, payload: Any, convert: Callable[[Any], Any]) -> TaskFuture[Any]:
-        bus = self.bus
-        record = new_record(bus.keep, self.kind, payload, **_as_of_now(self._options))
-        record.disposable = bus.disposable
-        return bus._calls.submit(record, self._options.get("max_tasks"), convert)
+        record = self._record(payload, _as_of_now(self._options))
+        return self.bus._calls.submit(record, self._options.get("max_tasks"), convert)
+
+    def _submit_all(
+        self, payloads: Iterable[Any], convert: Callable[[Any], Any]
+    ) -> TaskFutures[Any]:
+        if self._options.get("id") is not None:
+            raise InvalidTask("map makes a task for each item, so it cannot give them one id")
+        payloads = list(islice(payloads, MOST_AT_ONCE + 1))
+        if len(payloads) > MOST_AT_ONCE:
+            raise ValueError(f"map takes {MOST_AT_ONCE:,} items at most: split them")
+        keywords, max_tasks = _as_of_now(self._options), self._options.get("max_tasks")
+        records = [self._record(payload, keywords) for payload in payloads]
+        return TaskFutures(self.bus._calls.submit_all(records, max_tasks, convert))
+
+    def _record(self, payload: Any, keywords: dict[str, Any]) -> TaskRecord:
+        record = new_record(self.bus.keep, self.kind, payload, **keywords)
+        record.disposable = self.bus.disposable
+        return record
+
+    def _as_declared(self, outcome: Any) -> Any:
+        """A `Permanent` in place of an exception that `permanent` names."""
+        if isinstance(outcome, self._permanent) and not isinstance(outcome, Permanent | Retry):
+            return DeclaredPermanent(outcome)
+        return outcome
 
 
 class TaskFunction(BoundFunction, Generic[P, R, Returned]):
@@ -138,11 +178,21 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
         return cast(Returned, self.function(*args, **kwargs))
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[R]:
+        return self._submit(self._payload(args, kwargs), self._convert_result)
+
+    def map(self, items: Iterable[Any], /, *others: Iterable[Any], **kwargs: Any) -> TaskFutures[R]:
+        """Submit a call for each item, up to 10,000. Either all are accepted, or none.
+
+        Further iterables, which must be as long, give further arguments. Every call gets `kwargs`.
+        """
+        payloads = (self._payload(args, kwargs) for args in zip(items, *others, strict=True))
+        return self._submit_all(payloads, self._convert_result)
+
+    def _payload(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            arguments = self._signature.bind(*args, **kwargs).arguments
+            return dict(self._signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
             raise TypeError(f"{self.kind}{self._signature}: {error}") from None
-        return self._submit(dict(arguments), self._convert_result)
 
     def _handle(self, task: Task) -> Any:
         """Call the function with a task's arguments. An async one returns its coroutine."""
@@ -161,12 +211,20 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
             raise Permanent(f"{self.kind}{self._signature} lacks its argument {missing!r}")
         if self.is_async:
             return self._call_async(task, call)
-        with tracking_children(task):
+        with self._running(task):
             return self._run(*call.args, **call.kwargs)
 
     async def _call_async(self, task: Task, call: inspect.BoundArguments) -> Any:
-        with tracking_children(task):
+        with self._running(task):
             return await self._run(*call.args, **call.kwargs)
+
+    @contextmanager
+    def _running(self, task: Task) -> Iterator[None]:
+        try:
+            with tracking_children(task):
+                yield
+        except self._permanent as error:
+            raise self._as_declared(error)  # noqa: B904
 
     @cached_property
     def _run(self) -> Callable[..., Any]:
@@ -199,13 +257,12 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
         self,
         bus: "TaskBus",
         function: Callable[..., Any],
-        kind: str | None,
-        options: TaskOptions,
+        options: FunctionOptions,
         return_exceptions: bool,
         batch: int,
         wait: float | str,
     ) -> None:
-        super().__init__(bus, function, kind, options, return_exceptions)
+        super().__init__(bus, function, options, return_exceptions)
         if type(batch) is not int or not 1 <= batch <= LARGEST_BATCH:
             raise InvalidTask(f"batch must be from 1 to {LARGEST_BATCH:,}, not {batch!r}")
         try:
@@ -220,6 +277,10 @@ class BatchFunction(BoundFunction, Generic[Item, R, Returned]):
 
     def submit(self, item: Item) -> TaskFuture[R]:
         return self._submit(item, self._convert_result)
+
+    def map(self, items: Iterable[Item], /) -> TaskFutures[R]:
+        """Submit each item, up to 10,000. Either all are accepted, or none."""
+        return self._submit_all(items, self._convert_result)
 
     def _handle(self, tasks: Sequence[Task], refused: Refused, settle: Settle) -> list[Any]:
         """Each task's result, or its exception."""
@@ -307,7 +368,8 @@ class _BatchCalls:
         if _identity.pid != self._pid:  # a child that the function forked must call it no more
             raise SystemExit
         places = self._left.pop()
-        self.outcomes |= zip(places, self._function._one_each(results, len(places)), strict=True)
+        outcomes = map(self._function._as_declared, self._function._one_each(results, len(places)))
+        self.outcomes |= zip(places, outcomes, strict=True)
 
     def raised(self, error: Exception) -> None:
         if _identity.pid != self._pid:
@@ -316,7 +378,7 @@ class _BatchCalls:
         if (half := len(places) // 2) and not isinstance(error, Retry):
             self._left += places[half:], places[:half]
         else:
-            self.outcomes |= dict.fromkeys(places, error)
+            self.outcomes |= dict.fromkeys(places, self._function._as_declared(error))
 
     def skip(self, unwanted: Collection[int]) -> None:
         """Call the function no more for those, which end with the error that held them up."""
@@ -328,65 +390,20 @@ class _BatchCalls:
         return [outcome for _, outcome in sorted(self.outcomes.items())]
 
 
-class TaskDecorator(Protocol):
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]]
-    ) -> TaskFunction[P, R, Coroutine[Any, Any, R]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, TaskFuture[R]]
-    ) -> TaskFunction[P, R, TaskFuture[R]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, list[TaskFuture[R]]]
-    ) -> TaskFunction[P, list[R], list[TaskFuture[R]]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, dict[Key, TaskFuture[R]]]
-    ) -> TaskFunction[P, dict[Key, R], dict[Key, TaskFuture[R]]]: ...
-    @overload
-    def __call__(self, function: Callable[P, R]) -> TaskFunction[P, R, R]: ...
-
-
-class ReturnExceptionsDecorator(Protocol):
-    @overload
-    def __call__(
-        self, function: Callable[P, list[TaskFuture[R]]]
-    ) -> TaskFunction[P, list[R | TaskFailed], list[TaskFuture[R]]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[P, dict[Key, TaskFuture[R]]]
-    ) -> TaskFunction[P, dict[Key, R | TaskFailed], dict[Key, TaskFuture[R]]]: ...
-    @overload
-    def __call__(self, function: Callable[P, R]) -> TaskFunction[P, Any, R]: ...
-
-
-class BatchDecorator(Protocol):
-    @overload
-    def __call__(
-        self, function: Callable[[list[Item]], Coroutine[Any, Any, list[R]]]
-    ) -> BatchFunction[Item, R, Coroutine[Any, Any, list[R]]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[[list[Item]], Awaitable[Sequence[R]]]
-    ) -> BatchFunction[Item, R, Awaitable[Sequence[R]]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[[list[Item]], list[R]]
-    ) -> BatchFunction[Item, R, list[R]]: ...
-    @overload
-    def __call__(
-        self, function: Callable[[list[Item]], Sequence[R]]
-    ) -> BatchFunction[Item, R, Sequence[R]]: ...
-
-
 def _as_of_now(options: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `new_record`, for a call that is submitted now."""
     keywords = {name: value for name, value in options.items() if name != "max_tasks"}
     if isinstance(deadline := keywords.get("deadline"), str):
         keywords["deadline"] = time.time() + duration("deadline", deadline, number)
     return keywords
+
+
+def _exception_classes(given: object) -> tuple[type[Exception], ...]:
+    classes = tuple(given) if isinstance(given, tuple | list | set) else (given,)
+    for each in classes:
+        if not (isinstance(each, type) and issubclass(each, Exception)):
+            raise TypeError(f"permanent= takes classes of exceptions, not {each!r:.80}")
+    return classes
 
 
 def _member(annotation: Any) -> Any:
