@@ -11,8 +11,9 @@ import pytest
 from paho.mqtt import publish
 
 from shoal import Blackboard
-from shoald.kinds.capture import _backpressure, mqtt
+from shoald.kinds.capture import _backpressure, _streak, mqtt
 from shoald.process import restored_writes
+from shoald.process.capture_keys import failing_captures
 from tests.capture.conftest import Running
 from tests.daemon.harness import Daemon
 from tests.support import eventually, free_port, program
@@ -80,6 +81,17 @@ def test_it_outlasts_a_broker_that_is_late_and_then_restarts(run, broker, board)
         broker.send("home/n", number)
         running.expect(list(range(number + 1)), "x.home.n")
         broker.stop()
+
+
+def test_it_is_failing_while_the_broker_stays_out_of_reach(run, broker, board, monkeypatch):
+    monkeypatch.setattr(_streak, "_OUTAGE_SECONDS", 0.05)
+    run(broker.fields)
+    assert "cannot reach the broker" in eventually(lambda: failing_captures(board))["x"]["message"]
+    assert "cannot reach the broker" in eventually(lambda: board["shoal.alert"])["message"]
+    broker.start()
+    eventually(lambda: not failing_captures(board))
+    broker.stop()
+    eventually(lambda: failing_captures(board))
 
 
 def test_only_a_replayed_message_is_marked_as_restored(run, broker, board):

@@ -12,6 +12,8 @@ import pytest
 from rich.console import Console
 
 from shoald.bench.pipeline import capture_to_action, paced
+from shoald.observer.overview import overview
+from shoald.observer.status_text import summary
 from shoald.observer.top import Screen
 from shoald.process import keys
 from shoald.process.telemetry import Readings
@@ -63,6 +65,21 @@ def test_status_of_a_board_without_a_daemon(board):
     assert "edge2 offline 1/4 9 beats missed" in " ".join(result.stdout.split())
     assert result.stdout.startswith(f"{board.name}: no daemon is running\n")
     assert r"\x1b]0;title\x07[bold]" in result.stdout
+
+
+def test_status_tells_of_restarted_workers_and_a_failing_model(board):
+    state = overview(board, None)
+    assert len(list(summary(state))) == 2
+    restarts = [("worker.model", "exit", 2), ("worker.model", "hang", 1), ("observer", "exit", 5)]
+    state["counters"] = [
+        {"name": "restarts", "labels": {"process": process, "cause": cause}, "value": count}
+        for process, cause, count in restarts
+    ]
+    state["gauges"] = [{"name": "llm_breaker_open", "labels": {}, "value": 1}]
+    assert list(summary(state))[2:] == [
+        "restarts   3 of worker model",
+        "llm        it keeps failing, so rules use their fallbacks",
+    ]
 
 
 def test_top_runs_on_a_terminal_shows_escapes_as_text_and_leaves_on_q(board):

@@ -28,7 +28,7 @@ def status(board_name: str | None, as_json: bool) -> None:
     \b
     name, host, time, url     the board, the machine, the Unix time, the listener
     failing                   the processes that are down
-    failing_captures          those whose latest runs or lines have all failed
+    failing_captures          those that are cut off, or can read nothing
     failed_actions            each with its last task, and whether it is retrying
     daemon, processes         the supervisor's records, with CPU time and memory
     board                     its memory in bytes, and its number of keys

@@ -1,5 +1,6 @@
 """An overview in words and tables, for `shoal status` and `shoal top`."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -38,6 +39,10 @@ def summary(state: State) -> Iterator[str]:
         if state["success_rate"] is not None:
             parts.append(f"{state['success_rate']:.1%} of attempts succeeded")
         yield f"tasks      {', '.join(parts)}"
+    if restarts := _worker_restarts(state):
+        yield f"restarts   {restarts}"
+    if any(each["name"] == "llm_breaker_open" and each["value"] for each in state["gauges"]):
+        yield "llm        it keeps failing, so rules use their fallbacks"
     if state["swarm"]:
         yield from _swarm(state["swarm"])
     if hive := state["hive"]:
@@ -47,6 +52,15 @@ def summary(state: State) -> Iterator[str]:
         yield f"hive       {hive['name']}, as {hive['node']}: {news}"
     if state["url"]:
         yield f"dashboard  {state['url']}"
+
+
+def _worker_restarts(state: State) -> str:
+    counts = Counter[str]()
+    for series in state["counters"]:
+        table, _, name = series["labels"].get("process", "").partition(".")
+        if series["name"] == "restarts" and table == "worker":
+            counts[name] += round(series["value"])
+    return ", ".join(f"{count:,} of worker {name}" for name, count in counts.items() if count)
 
 
 def _swarm(swarm: State) -> Iterator[str]:

@@ -65,8 +65,9 @@ class Capture(Part, frozen=True, kw_only=True, tag_field="kind"):
 
     A capture of lines is failing once 100 in a row are bad, or 5 in a row over a minute or more. So
     is a `command` or `http` capture after three polls in a row, or a minute's worth, whose output
-    cannot be read. That raises an alert, and shows in `shoal status`, `doctor` and `why`. The
-    daemon is `degraded` until an input is good again. Lines that `only` skips are not bad.
+    cannot be read, and one that has not reached its broker or camera for 15 s. That raises an
+    alert, and shows in `shoal status`, `doctor` and `why`. The daemon is `degraded` until an input
+    is good again, or the connection is back. Lines that `only` skips are not bad.
     """
 
     history: History = 4096

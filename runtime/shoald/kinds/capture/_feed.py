@@ -205,13 +205,19 @@ class Feed:
             self.board.declare(pattern, history=fitting)
 
     def connected(self, state: bool, news: str) -> None:
-        """Publish whether the source is connected, and log each change once."""
+        """Publish whether the source is connected, and log each change once.
+
+        The capture is failing once it has been cut off for a while.
+        """
         if state:
             self._pause = 0.0
         if state != self._connected:
+            self.failures.end()
             self._connected = state
             self.board.set(f"shoal.capture.{self.name}.connected", state, ephemeral=True)
             log.log(logging.INFO if state else logging.WARNING, "%s", news)
+        if not state:
+            self.failures.add_connection(news)
 
     def wait_to_reconnect(self, why: str, first_pause: float) -> None:
         """Report a failed connection, and sleep. The pause doubles until one succeeds."""
