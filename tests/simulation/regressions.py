@@ -241,6 +241,22 @@ REGRESSIONS = {
         *(("set_receiver", "patient", "hung"), ("wait", 7), ("step_clock", -3600), ("wait", 3)),
         has_executor=True,
     ),
+    "a line at the very edge of a window may count or not": History(
+        Setup(
+            (
+                replace(_ERRORS, name="r0", fields=_ERRORS.fields | {"by": "len(log) % 2"}),
+                Rule("r1", ("log",), _ALARM | {"when": 'count_over("ERROR" in log, "2s") > 1'}),
+            ),
+            has_inotify=False,
+        ),
+        (
+            _LINE,
+            ("wait", 1),
+            ("line", "ERROR 2"),
+            ("wait", 2),
+            *[("line", f"ERROR {n}") for n in "56"],
+        ),
+    ),
     "a retained value does not replace a newer one": _history(
         _HOT, ("publish", 1.001, True), ("publish", 9.002, False), ("disconnect", False)
     ),

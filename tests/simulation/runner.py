@@ -18,7 +18,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.simulation import caches, daemon, histories, machine
-from tests.simulation.oracle import Oracle
+from tests.simulation.oracle import Oracle, either_way
 from tests.simulation.world import World
 
 _BATCH = 5000
@@ -42,12 +42,15 @@ class Simulation:
         gc.collect(0)  # all that the last history made, and nothing older
         self._world = World(self._machine, self._folder, history.setup)
         trace = self._world.play(history.steps)
-        oracle = Oracle(history.setup, self._folder, trace)
+        for reading in either_way(trace):
+            oracle = Oracle(history.setup, self._folder, reading)
+            if not (faults := list(oracle.faults())):
+                break
         counts = Counter(f"rules compared up to: {entry}" for _, entry in oracle.allowed.values())
         counts["rules compared to the end"] = len(history.setup.rules) - len(oracle.allowed)
         counts["notices"], counts["posts"] = len(trace.notices), len(trace.posts)
         counts["digests"] = sum(record["rule"] == "digest" for _, record in trace.notices)
-        return dict(reversed(list(oracle.faults()))), counts
+        return dict(reversed(faults)), counts
 
     def shrink(self, history, kind):
         for simpler in histories.simpler(history):
