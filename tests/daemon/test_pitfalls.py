@@ -48,6 +48,7 @@ def digest(at):
             "[governor]\nquiet_hours = false\n" + rule("x", action="page", urgent=True),
         ),
         (HOOK + 'recipient = "ana"\n', "`recipient` does nothing", HOOK),
+        (HOOK + "rationed = false\n", "`rationed` does nothing", HOOK),
         (digest("07:30"), 'write at = "07:00"', digest("07:00")),
         (FIX + rule("x", action="fix"), "add repeat", FIX + rule("x", action="fix", repeat="5m")),
         (

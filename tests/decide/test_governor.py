@@ -223,3 +223,23 @@ def test_each_value_of_limit_by_has_its_own_limit_through_a_reboot():
     run.engine.failed(run.records()[1], "pay")
     assert run.set(20, x={"who": "bob"}).set(2 * HOUR, x={"who": "eve"}).acts[3:] == [20, 2 * HOUR]
     assert b"ann" not in b"".join(v for name, v in run.stored.items() if "accounts" in name)
+
+
+OFFICE = '[action.office]\nkind = "log"\ndisturbs = true\nrationed = false\n'
+
+
+@pytest.mark.parametrize("urgent", [False, True])
+def test_an_action_that_is_not_rationed_sends_all_and_uses_no_allowance(urgent):
+    run = Driver(rule("y", "all", "office", on="each", urgent=urgent) + EVENTS + OFFICE)
+    for second in range(50):
+        run.set(second, y=1)
+    run.set(50, x="a").set(51, y=1).set(52, x="b").restart()
+    assert [outcome for _, outcome in run.story] == ["act"] * 52 + ["held"]
+    assert run.set(53, y=1).messages[-1] == "all (also held: 1 of r)"
+    assert run.set(50 + 20 * MINUTE, x="c").messages[-1] == "c"
+
+
+def test_quiet_hours_and_mutes_hold_an_action_that_is_not_rationed():
+    run = Driver(rule("y", action="office", on="each") + OFFICE).mute(HOUR)
+    run.set(1, y=1).set(2 * HOUR, y=1).set(12 * HOUR, y=1)
+    assert [outcome for _, outcome in run.story] == ["held", "act", "held"]

@@ -18,12 +18,12 @@ ESCALATES = 'escalate = { after = "15m", action = "other" }\n'
 def test_a_share_of_an_empty_window_is_quietly_unknown_and_escalates_as_it_fired():
     text = rule(f"{SHARE} > 0.5", message=f"{{{SHARE}:.0%}}", resolved="note") + ESCALATES
     run = Driver(text).set(0, log={"bad": 1}).until(HOUR)
-    assert (run.messages, run.errors) == (["100%", "Not acknowledged: 100%"], [])
+    assert (run.messages, run.errors) == (["100%", "Still firing: 100%"], [])
 
 
 def test_an_escalation_does_not_quote_values_that_would_not_have_fired():
     run = Driver(rule("x > 5", clear="x < 0", message="{x}") + ESCALATES).set(0, x=9).set(1, x=0)
-    assert run.until(HOUR).messages == ["9", "Not acknowledged: 9"]
+    assert run.until(HOUR).messages == ["9", "Still firing: 9"]
 
 
 def test_a_reminder_repeats_what_was_said_rather_than_say_unknown():
@@ -184,3 +184,32 @@ def test_why_names_a_field_that_is_missing(when, said):
     run = Driver(rule(when)).set(0, app={"level": "error", "user": {"id": 1}})
     why = explain(run.engine, next(run.engine.instances()))["why"]
     assert [said in line for line in why if "no field" in line] == [True]
+
+
+@pytest.mark.parametrize("split", [{}, {"for_each": "x*"}, {"by": 'x["host"]'}, {"group": "1s"}])
+def test_the_all_clear_may_have_its_own_words(split):
+    split = {"for_each": "x*", **split} if "group" in split else split
+    wording = {"message": "down", "resolved_message": 'back at {x["load"]}, {spare}'}
+    run = Driver(rule('x["load"] > 5', resolved="note", **wording, **split)).set(0, spare="ok")
+    run.set(1, x={"host": "a", "load": 9}).set(10, x={"host": "a", "load": 2}).until(20)
+    assert [record["message"] for record in run.records()] == ["down", "back at 2, ok"]
+
+
+def test_a_group_lists_each_all_clear_in_its_own_words():
+    fields = {"for_each": "b.*", "group": "5s", "resolved_message": "{it_key} is charged"}
+    run = Driver(rule("it < 15", resolved="note", **fields)).set(0, {"b.x": 1, "b.y": 1})
+    run.set(1, {"b.x": 99}).set(6, {"b.y": 99}).until(20)
+    assert run.records()[-1]["message"] == "Resolved: r (2)\nb.x is charged\nb.y is charged"
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"resolved_message": "back"}, "does nothing without `resolved`"),
+        ({"resolved_message": " ", "resolved": "note"}, "is empty"),
+        ({"resolved_message": "{it}", "resolved": "note"}, "need a `for_each`"),
+    ],
+)
+def test_an_all_clear_that_cannot_work_is_refused(fields, why):
+    with pytest.raises(ConfigError, match=f"resolved_message.*{why}"):
+        config_of(rule("x", **fields))

@@ -29,6 +29,8 @@ def of_governor(config: Config) -> Iterator[str]:
     for name, action in actions.items():
         if action.recipient != "default" and not action.disturbs:
             yield f"action.{name}: `recipient` does nothing without `disturbs = true`"
+        if not (action.rationed or action.disturbs):
+            yield f"action.{name}: `rationed` does nothing without `disturbs = true`"
     given = [name for name in config.governor_fields if name != "digest"]
     given = [name for name in given if getattr(governor, name) and name != "urgent_per_hour"]
     unhurried = [name for rule in config.rule if not rule.urgent for name in rule.runs]

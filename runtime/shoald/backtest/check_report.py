@@ -144,7 +144,8 @@ def _follow_ups(rule: Rule, config: Config) -> Iterator[str]:
         holds = [f"the limit of {escalate.action}, {action.limit}"] if action.limit else []
         if action.disturbs:
             governor = config.governor
-            holds += ["a mute", f"{governor.urgent_per_hour} urgent notices an hour"]
+            holds += ["a mute"]
+            holds += [f"{governor.urgent_per_hour} urgent notices an hour"] * action.rationed
             if not rule.urgent:
                 holds += [f"quiet hours {governor.quiet_hours}"] * bool(governor.quiet_hours)
                 holds += ["a mode"] * bool(governor.silent_modes) + ["a dislike"]
@@ -182,13 +183,16 @@ def _with_model(rule: Rule, action: str, score: float, fusion: Fusion) -> Iterat
 
 def _limits(rule: Rule, choices: tuple[str, ...], config: Config) -> Iterator[str]:
     governor = config.governor
-    if any(config.action[name].disturbs for name in choices):
+    guarded = [config.action[name] for name in choices if config.action[name].disturbs]
+    if any(action.rationed for action in guarded):
         if rule.urgent:
             yield f"{governor.urgent_per_hour} urgent notices an hour"
         else:
             yield f"{governor.per_hour} an hour and {governor.per_day} a day"
             yield f"{governor.per_topic} a day on a topic"
             yield from [f"a gap of {format_duration(governor.gap)}"] * bool(governor.gap)
+    if guarded:
+        if not rule.urgent:
             yield from [f"quiet hours {governor.quiet_hours}"] * bool(governor.quiet_hours)
             yield from [f"modes {', '.join(governor.silent_modes)}"] * bool(governor.silent_modes)
             yield "a dislike"

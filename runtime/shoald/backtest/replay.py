@@ -247,7 +247,8 @@ class Backtest:
             self._write(engine, decision)
         else:
             engine.failed(record | {"ending": state}, name)
-            message = f"{name} was not approved (for {record['rule']}: {record['message']})"
+            occasion = action_keys.occasion(name, record["rule"], record["message"])
+            message = f"{name} was not approved{occasion}"
             ending = {"id": record["id"], "message": message} | _event_of(decision)
             key = approval_keys.ENDED + name
             engine.apply([(key, ending, next(self._versions), engine.clock.now, "set", 0)])
@@ -292,7 +293,8 @@ class Backtest:
         has_run = action.needs(self._directory).sees_processes and not action.disturbs
         engine.failed(record | {"has_run": has_run, "ending": "failed"}, name)
         key = action_keys.FAILING + name
-        message = f"{name} failed: {error} (for {record['rule']}: {record['message']})"
+        occasion = action_keys.occasion(name, record["rule"], record["message"])
+        message = f"{name} failed: {error}{occasion}"
         last = {"failing": False, "message": message}  # false first, so `on_failure` fires anew
         engine.apply([(key, last, next(self._versions), engine.clock.now, "set", 0)])
         return [

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_RULES = 10_000
 MAX_EVIDENCE = 8
+_TEMPLATES = "message", "resolved_message", "topic"
 _NO_IT = "`it` and `it_key` need a `for_each` or a `by`"
 _TEMPLATE_FIELD = re.compile(r"\{[A-Za-z_][^{}=]*\}")  # a series' labels, as in {a="b"}, are none
 _NAME = re.compile(r"\w[\w .-]{0,79}")
@@ -153,9 +154,9 @@ class Test(ConfigTable, frozen=True, kw_only=True):
 
 def sources(rule: Rule) -> Iterator[tuple[str, Callable[[str], Expression | Template], str]]:
     """Each field of the rule that reads keys: its name, its parser and its text."""
-    for name in ("when", "by", "clear", "value", "urgency", "message", "topic"):
+    for name in ("when", "by", "clear", "value", "urgency", *_TEMPLATES):
         if isinstance(text := getattr(rule, name), str):
-            yield name, Template if name in ("message", "topic") else Expression, text
+            yield name, Template if name in _TEMPLATES else Expression, text
 
 
 def check(config: Config) -> None:
@@ -278,8 +279,11 @@ def _useless_fields(rule: Rule) -> Iterator[tuple[str, str]]:
     for name in ("clear", "repeat", "resolved", "escalate"):
         if rule.on == "each" and getattr(rule, name):
             yield name, f"does nothing with {each}, which fires for each event and never clears"
-    if rule.ask is not None and not rule.ask.strip():
-        yield "ask", "is empty"
+    if rule.resolved_message is not None and not rule.resolved:
+        yield "resolved_message", "does nothing without `resolved`, which names who is told"
+    for name in "ask", "resolved_message":
+        if (text := getattr(rule, name)) is not None and not text.strip():
+            yield name, "is empty"
 
 
 def _unknown_names(rule: Rule, config: Config, rules: set[str]) -> Iterator[tuple[str, str]]:

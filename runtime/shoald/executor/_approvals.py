@@ -277,7 +277,8 @@ class ApprovalMonitor:
 
 
 def _about(request: ApprovalRequest, what: str) -> str:
-    return f"{request.action} ({request.id}) {what} (for {request.rule}: {request.message})"
+    occasion = action_keys.occasion(request.action, request.rule, request.message)
+    return f"{request.action} ({request.id}) {what}{occasion}"
 
 
 def _remove(request: ApprovalRequest, tx: Transaction) -> None:

@@ -145,7 +145,8 @@ class FailureReporter:
         failure = failure._replace(error=hide(failure.error.removeprefix("ShoalError: ")))
         message = f"{failure.action} failed: {failure.error}"
         if decision:
-            message += f" (for {decision['rule']}: {hide(decision['message'])[:QUOTED_CHARACTERS]})"
+            quoted = hide(decision["message"])[:QUOTED_CHARACTERS]
+            message += action_keys.occasion(failure.action, decision["rule"], quoted)
         self._write_result(failure)
         if self._deliveries[failure.action].action.on_failure:  # so that its rule fires anew
             action_keys.clear_failing(self._board, failure.action)

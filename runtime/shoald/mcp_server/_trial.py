@@ -57,7 +57,7 @@ def compile_trial(config: Config, fields: Record) -> Pipeline:
 
 
 def _stand_in(action: Action) -> Action:
-    kept = "disturbs", "recipient", "limit", "exhausted", "approve"
+    kept = "disturbs", "recipient", "rationed", "limit", "exhausted", "approve"
     return LogAction(**{name: getattr(action, name) for name in kept})
 
 

@@ -202,6 +202,7 @@ def _action_policy(delivery: Delivery) -> ActionPolicy:
     return ActionPolicy(
         disturbs=action.disturbs,
         recipient=action.recipient,
+        rationed=action.rationed,
         limit=action.allowance,
         limit_by=action.limit_by,
         exhausted=action.exhausted,

@@ -58,8 +58,9 @@ def _of_rule(
                 yield f'`{field}` takes keys and not patterns, so "{key}" finds nothing: list them'
             else:
                 yield from (f"{field}: {why}" for why in unwritten(key, captures))
-    for key in sorted(Template(rule.message).keys if rule.message else ()):
-        yield from (f"message: {why}" for why in unwritten(key, captures))
+    for field, text in ("message", rule.message), ("resolved_message", rule.resolved_message):
+        for key in sorted(Template(text).keys if text else ()):
+            yield from (f"{field}: {why}" for why in unwritten(key, captures))
     for name in rule.runs:
         if not (rule.for_each or rule.by) and _reads_it(deliveries[name]):
             yield f"the action {name} reads `it`, which needs a `for_each` or a `by`"

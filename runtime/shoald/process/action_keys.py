@@ -24,6 +24,13 @@ SUPERSEDED = "it was not delivered in time, and a newer notice took its place"  
 Record = dict[str, Any]
 
 
+def occasion(action: str, rule: str, message: str) -> str:
+    """What a run was for, to follow the news that it failed. It says no name twice."""
+    if message != rule:
+        return f" (for {rule}: {message})"
+    return "" if rule == action else f" (for {rule})"
+
+
 def failing_actions(board: Board) -> dict[str, Record]:
     """Those that have failed within a day and not succeeded since, or are `retrying`."""
     has_none = keys.DAEMON in board and keys.PROCESS + "executor" not in board

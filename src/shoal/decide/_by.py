@@ -307,6 +307,7 @@ class ValueInstance(RuleInstance):
     when, clear, inputs = _bound_once("when"), _bound_once("clear"), _bound_once("inputs")
     value, urgency = _bound_once("value"), _bound_once("urgency")
     message, topic = _bound_once("message"), _bound_once("topic")
+    resolved_message = _bound_once("resolved_message")
     attached, context = _bound_once("attached"), _bound_once("context")
     causes, watched = _bound_once("causes"), _bound_once("watched")
 

@@ -41,11 +41,16 @@ class Composer:
         )
 
     def compose(
-        self, instance: RuleInstance, cause: CachedKey | None, part: str | None = None
+        self,
+        instance: RuleInstance,
+        cause: CachedKey | None,
+        part: str | None = None,
+        is_resolved: bool = False,
     ) -> Notice:
-        notice = compose(instance, cause, self.score(instance, part))
+        notice = compose(instance, cause, self.score(instance, part), is_resolved)
         notice.part = part
-        if instance.firing and not instance.is_each:
+        is_own_wording = is_resolved and instance.resolved_message
+        if instance.firing and not (instance.is_each or is_own_wording):
             self._fill_in(notice, instance, instance.firing.part(part))
         if instance.rule.learn:
             self._learning.describe(notice, instance, cause)

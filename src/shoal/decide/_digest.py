@@ -179,7 +179,7 @@ class DailyDigest:
                 if " ".join(part.message.split()) in notice.message:
                     self._replace(instance, part)
             for instance, part, _ in self._still_held():
-                part.is_in_digest = True
+                part.is_hold_told = True
                 instance.save_firing()
             self._save_lost()
         self.is_due = self._is_held = False
@@ -191,7 +191,7 @@ class DailyDigest:
                 instance = rule.instances[key]
                 for _, part in instance.firing.named_parts() if instance.firing else ():
                     is_held = part.waiting in ("governor", "limit")
-                    if is_held and part.verdict and not part.is_in_digest:
+                    if is_held and part.verdict and not part.is_hold_told:
                         yield instance, part, part.verdict.action
 
     def _tally(self) -> _Tally:

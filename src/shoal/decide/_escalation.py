@@ -11,7 +11,7 @@ from shoal.decide._group import MAX_KEYS, list_names
 from shoal.decide._parts import action_of
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict
-from shoal.decide.notice import standalone
+from shoal.decide.notice import escalated, standalone
 from shoal.decide.policy import Policy
 from shoal.units import format_duration
 
@@ -71,7 +71,7 @@ class Escalations:
             return
         message, after = part.message, format_duration(settings.after)
         if not instance.rule.group:  # a group says it once for all
-            notice.message = f"Not acknowledged: {notice.message}"
+            notice.message = escalated(instance.compiled, notice.message)
         reason = f"nobody acknowledged it within {after}"
         notifier.act(notice, instance, Verdict(settings.action, notice.score, reason))
         if part.waiting:

@@ -14,7 +14,7 @@ from shoal.decide._clock import Clock, Timer
 from shoal.decide._parts import resolving_actions
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict
-from shoal.decide.notice import Notice, abridged, shorten, standalone
+from shoal.decide.notice import RESOLVED, Notice, abridged, escalated, shorten, standalone
 from shoal.decide.policy import Policy
 from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState, entry_name
@@ -142,7 +142,8 @@ class NoticeGroups:
         if group and part.sent is None:
             self._add(group, key := instance.key or "", part.topic, part.message)
             if instance.rule.resolved and (line := group.lines.get(key)) and line.message:
-                line.ending = self._notifier.composer.compose(instance, None).message[:1000]
+                ending = self._notifier.composer.compose(instance, None, is_resolved=True)
+                line.ending = ending.message[:1000]
 
     def resolved(self, rule: Rule, action: str, key: str, topic: str, message: str) -> None:
         group = self._group(
@@ -253,7 +254,8 @@ class NoticeGroups:
         return members
 
     def _compose(self, group: _Group, members: list[_Member]) -> Notice:
-        rule = self._compiled[group.rule].rule
+        compiled = self._compiled[group.rule]
+        rule = compiled.rule
         texts = {each.instance.key or "": each.notice.message for each in members}
         for key, line in group.lines.items():
             texts[key] = line.message or key
@@ -278,7 +280,9 @@ class NoticeGroups:
         if total == 1 and keys:
             notice.key, notice.inputs = keys[0], members[0].notice.inputs if members else inputs
         if group.kind == "escalation":
-            notice.part, notice.message = ESCALATION, f"Not acknowledged: {message}"
+            notice.part, notice.message = ESCALATION, escalated(compiled, message)
+        elif group.kind == "resolved" and not (rule.resolved_message and total == 1):
+            notice.message = RESOLVED + message
         shorten(notice, self._notifier.composer.notice_bytes)
         return notice
 

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec.structs import replace
-
 from shoal.decide._action_limits import ActionLimits
 from shoal.decide._clock import Clock
 from shoal.decide._decision_log import DecisionLog
@@ -66,7 +64,7 @@ class Limiter:
         settings, by_governor = self._policy.actions[action], None
         if settings.disturbs:
             kind = self._kind_of(rule, notice.part)
-            by_governor = self.governor.find_hold(settings.recipient, rule, topic, kind, notice.key)
+            by_governor = self.governor.find_hold(settings, rule, topic, kind, notice.key)
         if not settings.limit:
             return by_governor, None
         account = self.limits.account_of(action, notice, arguments)
@@ -112,7 +110,6 @@ class Limiter:
         return record
 
     def send_resolved(self, notice: Notice, verdict: Verdict) -> None:
-        notice = replace(notice, message=f"Resolved: {notice.message}")
         if hold := self.find_holds(verdict.action, notice)[1]:
             self._record_hold(notice, verdict, hold, is_new=True, is_limit=True)
             self.lose(notice.rule, notice.topic, notice.message, verdict.action, "limit")
@@ -157,7 +154,7 @@ class Limiter:
             return None
         self._topics.sent(record)
         kind = self._kind_of(notice.rule, notice.part)
-        unsent = self.governor.sent(settings.recipient, record["id"], notice.topic, kind, annoyance)
+        unsent = self.governor.sent(settings, record["id"], notice.topic, kind, annoyance)
         return None if kind == "digest" else unsent  # which lists them itself
 
     def _record_hold(

@@ -23,7 +23,7 @@ from shoal.decide._parts import (
 )
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict, Wait
-from shoal.decide.notice import Notice, event_digest
+from shoal.decide.notice import RESOLVED, Notice, event_digest
 from shoal.decide.policy import Policy
 from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState
@@ -226,7 +226,7 @@ class Notifier:
 
     def mark_held(self, instance: RuleInstance, firing: Firing, held: Held, action: str) -> None:
         if held.exhausted and self._policy.actions[held.exhausted].disturbs:
-            firing.exhausted, firing.is_in_digest = held.exhausted, True  # a person has been told
+            firing.exhausted, firing.is_hold_told = held.exhausted, True  # a person has been told
         elif held.exhausted in instance.rule.resolved_names:
             firing.exhausted = held.exhausted
         self.wait(instance, firing, held.by, held.until)
@@ -259,7 +259,7 @@ class Notifier:
                 continue
             if part.waiting in ("governor", "limit"):
                 action = part.verdict.action
-                is_told = part.is_in_digest or (has_escalated and not actions[action].disturbs)
+                is_told = part.is_hold_told or (has_escalated and not actions[action].disturbs)
                 message = None if is_told else part.message or rule.name
                 since = part.since if part.sent is None else None  # a reminder's is not kept
                 self.limiter.lose(rule.name, part.topic, message, action, part.waiting, since=since)
@@ -267,7 +267,9 @@ class Notifier:
                 self.groups.cleared(instance, part)
         if not rule.resolved or not (told := told_actions(instance.compiled, firing)):
             return
-        notice = self.composer.compose(instance, cause)
+        notice = self.composer.compose(instance, cause, is_resolved=True)
+        if not (rule.group or rule.resolved_message):  # a group says it once for all
+            notice.message = RESOLVED + notice.message
         parts = (part for _, part in firing.named_parts())
         notice.topic = next(p.topic for p in parts if p.sent is not None or p.exhausted)
         reason = "its key ended" if instance.it and not instance.it.exists else "the rule cleared"
@@ -332,7 +334,7 @@ class Notifier:
             self._clock.set(instance.timer, firing.due)
 
     def await_reminder(self, instance: RuleInstance, firing: Firing) -> None:
-        firing.verdict, firing.deferrals, firing.message, firing.is_in_digest = None, 0, "", False
+        firing.verdict, firing.deferrals, firing.message, firing.is_hold_told = None, 0, "", False
         firing.settled = self._clock.present
         self.wait(instance, firing, None, self._reminder_time(instance, firing))
 

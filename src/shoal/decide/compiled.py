@@ -31,8 +31,10 @@ class CompiledRule:
             Expression(text) if isinstance(text, str) else text
             for text in (rule.value, rule.urgency)
         )
-        self.message = None if rule.message is None else Template(rule.message)
-        self.topic = None if rule.topic is None else Template(rule.topic)
+        self.message, self.resolved_message, self.topic = templates = [
+            None if text is None else Template(text)
+            for text in (rule.message, rule.resolved_message, rule.topic)
+        ]
         self.for_seconds, self.of_writes = rule.for_seconds, rule.of_writes
         self.fingerprint = crc32(repr((rule.when, rule.of_writes, rule.on)).encode())
         self.may_ask = policy.fusion is not None and not rule.urgent
@@ -71,7 +73,7 @@ class CompiledRule:
         self.others: dict[str, CompiledRule] = {}  # those that it names in `firing`
         self.tested_by: list[CompiledRule] = []  # those that name it so in `when` or `clear`
         self.is_observed = False  # some rule needs to know whether it is firing
-        written = (self.when, self.clear, self.value, self.urgency, self.message, self.topic)
+        written = (self.when, self.clear, self.value, self.urgency, *templates)
         parts = [part for part in written if isinstance(part, Expression | Template)]
         self.sampled = {key for part in parts for key in part.sampled} | self.routed
         keys = {key for part in parts for key in part.keys}

@@ -13,18 +13,20 @@ from msgspec import Struct, convert, field, to_builtins
 
 from shoal.decide._clock import Clock
 from shoal.decide._key_cache import KeyCache
-from shoal.decide.policy import Governor
+from shoal.decide.policy import ActionPolicy, Governor
 from shoal.decide.saved_state import SavedState, entry_name
 from shoal.units import DAY, HOUR, format_duration
 
 MODE = "user.mode"
 EVERYTHING = ""  # the topic of a mute that has none
 EVERY_RULE = "*"  # in place of RULE in a mute of RULE:KEY
+_UNRATIONED = ""  # in place of the topic whose allowance a notice used
 ANNOYANCE = {"like": 0.0, "dismiss": 0.5, "dislike": 1.0}
 
 # Only an ordinary notice is held by the ordinary allowances and the gap, or uses them. The others
 # share `urgent_per_hour`. An escalation still heeds quiet hours, modes and dislikes. So does the
-# digest, but for quiet hours, since its time was chosen. A mute holds them all.
+# digest, but for quiet hours, since its time was chosen. A mute holds them all. An action that is
+# not `rationed` has no part in any allowance.
 NoticeKind = Literal["ordinary", "escalation", "digest", "urgent"]
 Unsent = dict[str, int]  # how many notices were held and lost, by rule; "" if that is not known
 
@@ -76,11 +78,10 @@ class RecipientLimits:
         return (local.hour * 60 + local.minute - begin) % 1440 < (end - begin) % 1440
 
     def find_hold(
-        self, recipient: str, rule: str, topic: str, kind: NoticeKind, key: str | None = None
+        self, action: ActionPolicy, rule: str, topic: str, kind: NoticeKind, key: str | None
     ) -> NoticeHold | None:
         """The limit that would hold such a notice longest, if any would."""
         now = self._clock.present
-        record = self._recipients.get(recipient) or _Recipient()
         holds = [
             NoticeHold(self._mutes[name], f'"{name}" is muted' if name else "everything is muted")
             for name in (EVERYTHING, rule, topic, *_instance_names(rule, key))
@@ -88,10 +89,8 @@ class RecipientLimits:
         ]
         if kind != "urgent":
             holds += self._preference_holds(topic, heeds_quiet_hours=kind != "digest")
-        if kind == "ordinary":
-            holds += self._allowance_holds(record, topic)
-        elif len(record.urgent) >= (most := self._settings.urgent_per_hour):
-            holds.append(NoticeHold(record.urgent[-most] + HOUR, f"{most} urgent notices an hour"))
+        if action.rationed and (record := self._recipients.get(action.recipient)):
+            holds += self._allowance_holds(record, topic, kind)
         longest = max(holds, default=None)
         return longest if longest and longest.until > now else None
 
@@ -109,8 +108,15 @@ class RecipientLimits:
         disliked_until = -inf if is_urgent else self._dislikes.get(topic, -inf)
         return max(self._mutes.get(topic, -inf), disliked_until) > self._clock.present
 
-    def _allowance_holds(self, record: _Recipient, topic: str) -> Iterator[NoticeHold]:
-        settings, times = self._settings, [time for time, _ in record.sent]
+    def _allowance_holds(
+        self, record: _Recipient, topic: str, kind: NoticeKind
+    ) -> Iterator[NoticeHold]:
+        settings = self._settings
+        if kind != "ordinary":
+            if len(record.urgent) >= (most := settings.urgent_per_hour):
+                yield NoticeHold(record.urgent[-most] + HOUR, f"{most} urgent notices an hour")
+            return
+        times = [time for time, _ in record.sent]
         on_topic = [time for time, about in record.sent if about == topic]
         for sent, most, span, name in (
             (times, settings.per_hour, HOUR, "an hour"),
@@ -136,18 +142,21 @@ class RecipientLimits:
             yield NoticeHold(self._dislikes[topic], f'"{topic}" was disliked')
 
     def sent(
-        self, recipient: str, id: str, topic: str, kind: NoticeKind, annoyance: float
+        self, action: ActionPolicy, id: str, topic: str, kind: NoticeKind, annoyance: float
     ) -> Unsent:
         """Count a notice, and return how many were held and lost since the last."""
-        now, is_urgent = self._clock.present, kind != "ordinary"
-        record = self._recipients.setdefault(recipient, _Recipient())
+        now, is_urgent, recipient = self._clock.present, kind != "ordinary", action.recipient
         unsent = self._unsent.pop(recipient, {})
+        if not (action.rationed or unsent):
+            return unsent
+        record = self._recipients.setdefault(recipient, _Recipient())
         span = {True: HOUR, False: DAY}
         record.recent = {k: r for k, r in record.recent.items() if r[0] + span[r[1] is None] > now}
-        record.recent[id] = now, None if is_urgent else topic, unsent, record.annoyance
-        if is_urgent:
+        used = (None if is_urgent else topic) if action.rationed else _UNRATIONED
+        record.recent[id] = now, used, unsent, record.annoyance
+        if used is None:
             record.urgent = [*(time for time in record.urgent if time + HOUR > now), now]
-        else:
+        elif action.rationed:
             record.sent = [*(sent for sent in record.sent if sent[0] + DAY > now), (now, topic)]
             record.last_id, record.annoyance = id, annoyance
         self._save(recipient)

@@ -17,6 +17,7 @@ from shoal.decide.expression import Expression
 from shoal.decide.rule import Rule
 from shoal.decide.saved_state import VOLATILE, SavedState, entry_name
 from shoal.decide.scope import IT, IT_KEY, TIME_OF_DAY, UNKNOWN, Scope, StatefulCall, Thunk
+from shoal.decide.template import Template
 from shoal.time_limit import time_limited
 
 Wait = Literal["model", "deferral", "limit", "governor", "rule", "group"]
@@ -83,7 +84,7 @@ class Firing(Struct, array_like=True, omit_defaults=True):
     escalation: "Firing | None" = None  # from the first notice on
     acknowledged: tuple[str, float] | None = None  # by whom, and when
     message: str = ""  # of a notice that waits, in case its values are gone by then
-    is_in_digest: bool = False  # a digest or `exhausted` has told of the notice that is held
+    is_hold_told: bool = False  # by a digest, or by `exhausted`
     settled: float | None = None  # when its latest notice was sent or silenced
     exhausted: str | None = None  # the action that ran in its place, if that is owed the all-clear
 
@@ -154,10 +155,9 @@ class RuleInstance(Scope):
             part.bind(self, self.inputs) if isinstance(part, Expression) else part
             for part in (compiled.value, compiled.urgency)
         )
-        self.message, self.topic = (
-            None if part is None else part.bind(self, self.inputs, partial(self.report, field=name))
-            for name, part in (("message", compiled.message), ("topic", compiled.topic))
-        )
+        self.message = self._bind_template(compiled.message, "message")
+        self.resolved_message = self._bind_template(compiled.resolved_message, "resolved_message")
+        self.topic = self._bind_template(compiled.topic, "topic")
         self.inputs.update({name: self.read(name) for name in compiled.action_keys})
         self.attached = {key if n == IT and key else n: self.read(n) for n in self.rule.attach}
         self.context = {n: self.read(n) for n in self.rule.context} if compiled.may_ask else {}
@@ -168,6 +168,10 @@ class RuleInstance(Scope):
         if compiled.may_ask:
             for cached in self.cached_keys.values():
                 cache.keep_recent(cached, is_deep=not compiled.is_sure)
+
+    def _bind_template(self, template: Template | None, field: str) -> Callable[[], str] | None:
+        report = partial(self.report, field=field)
+        return template.bind(self, self.inputs, report) if template else None
 
     def _watched(self) -> set[CachedKey]:
         if self.rule.on == "heartbeat":

@@ -9,11 +9,13 @@ from msgspec import Struct
 
 from shoal.board import encode, to_json
 from shoal.decide._key_cache import CachedKey
+from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import RuleInstance
 from shoal.decide.prompt import both_ends
 from shoal.decide.scope import IT, UNKNOWN
 from shoal.time_limit import time_limited
 
+RESOLVED = "Resolved: "
 MAX_TOPIC = 200
 MAX_DEPTH = 64
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so that 2**64 steps give as many ids
@@ -81,10 +83,14 @@ class Decision(Struct):
     extra: dict[str, Any] = {}  # in the task's payload, over the record's own fields
 
 
-def compose(instance: RuleInstance, cause: CachedKey | None, score: float) -> Notice:
+def compose(
+    instance: RuleInstance, cause: CachedKey | None, score: float, is_resolved: bool = False
+) -> Notice:
     rule, key, firing = instance.rule, instance.key, instance.firing
     title = rule.name if key is None else f"{rule.name}:{key}"
-    if instance.message:
+    if is_resolved and instance.resolved_message:
+        message = instance.resolved_message()
+    elif instance.message:
         message = instance.message()
     elif instance.is_each and cause and isinstance(cause.value, str):
         message = f"{title}: {cause.value}"
@@ -144,6 +150,11 @@ def event_digest(notice: Notice) -> str | None:
     if not notice.event:
         return None
     return blake2b(ascii(to_json(notice.event)).encode(), digest_size=16).hexdigest()
+
+
+def escalated(compiled: CompiledRule, message: str) -> str:
+    """After a remedy alone, such as a restart, nobody has had a notice to acknowledge."""
+    return f"{'Not acknowledged' if compiled.disturbs else 'Still firing'}: {message}"
 
 
 def standalone(rule: str, topic: str, message: str, inputs: dict[str, Any]) -> Notice:

@@ -39,6 +39,9 @@ class Digest(Settings, frozen=True, kw_only=True):
 class Governor(Settings, frozen=True, kw_only=True):
     """How much each recipient may be disturbed, by the actions that have `disturbs`.
 
+    An action with `rationed = false` is free of `per_hour`, `per_day`, `per_topic`, `gap` and
+    `urgent_per_hour`.
+
     Hours and days slide. Only what is sent is counted, and the counts outlive a reboot. A notice
     whose action fails for good stops counting, so the next one need not wait out its gap.
 
@@ -198,6 +201,7 @@ class ActionPolicy(Settings, frozen=True, kw_only=True):
 
     disturbs: bool = False
     recipient: str = "default"
+    rationed: bool = True
     limit: tuple[int, float] | None = None  # runs, seconds
     limit_by: str | None = None  # an expression
     exhausted: str | None = None

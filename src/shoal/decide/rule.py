@@ -39,7 +39,10 @@ class Escalation(Settings, frozen=True, kw_only=True):
     firing is over.
     """
     action: str
-    """The action to run then."""
+    """The action to run then.
+
+    Its message begins `Not acknowledged: `, or `Still firing: ` if no action of the rule disturbs.
+    """
 
 
 class Rule(Settings, frozen=True, kw_only=True):
@@ -286,10 +289,11 @@ class Rule(Settings, frozen=True, kw_only=True):
     `action` or `escalate` runs only if it ran for this firing, perhaps as another's `exhausted`. If
     the rule has actions that disturb and all of them were held, no other action that disturbs runs
     either. A resolved notice that is due passes the governor's limits and every mute.
+    """
+    resolved_message: str | None = None
+    """A template for that notice. Default: `Resolved: ` and `message`.
 
-    The message is `Resolved: ` and `message`, with the values as they are then. To word it
-    differently, let `message` ask `firing` about its own rule, as in `'app is {"down" if
-    firing("app") else "back"}'`.
+    Either is filled with the values as they are when the rule clears.
     """
     group: Period | None = None
     """Wait this long, and send one notice for all the instances that fired.

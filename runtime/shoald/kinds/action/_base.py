@@ -211,6 +211,12 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     """Whether the governor guards it."""
     recipient: str = "default"
     """Whose allowance it uses."""
+    rationed: bool = True
+    """With `false`, the governor lets any number through.
+
+    Its notices use no allowance and leave no gap, urgent or not. Quiet hours, modes, dislikes and
+    mutes still hold them, and so does the action's own `limit`.
+    """
     limit: str | None = None
     """The most runs over all rules, such as `"3/1h"`; past it, decisions are held.
 
