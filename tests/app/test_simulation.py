@@ -65,6 +65,54 @@ def test_a_set_or_a_delete_undoes_what_a_task_wrote(app):
         assert (app.board.get("n"), app.board.get("m")) == (0, None)
 
 
+def test_rules_see_each_write_to_the_apps_board(app):
+    app.rule("share", on="each", when="a + b > 0", action="note", message="{a} {b}")
+    app.rule("gone", when="not exists(lease)", action="note")
+    with app.simulate() as sim:
+        app.board.set("b", 0)
+        for value in 1, 2:
+            app.board.set("a", value)
+        with app.board.transaction() as tx:
+            tx.set("a", 3)
+            tx.set("b", 4)
+        assert [d["message"] for d in sim.decisions[1:]] == ["1 0", "2 0", "3 4"]
+        app.board.set("lease", True, ttl=60)
+        sim.advance("59s")
+        assert fired(sim).count("gone") == 1 and app.board.ttl("lease") is None
+        sim.advance("2s")
+        assert fired(sim).count("gone") == 2 and "lease" not in app.board
+        app.board.delete("b")
+        assert sim.get("b") is None
+        app.board.set("b", 5)
+    assert sim.decisions[-1]["message"] == "3 5"
+
+
+def test_large_values_that_a_rule_reads_do_not_fill_the_simulations_board(app):
+    app.rule("frame", on="each", when="len(frame) > 0", action="note")
+    with app.simulate() as sim:
+        for number in range(60):
+            sim.set("frame", bytes([number]) * (6 << 20))
+        assert app.board.stats(keys=False)["memory"]["used"] < 40 << 20
+
+
+def test_an_action_that_raises_has_failed_as_it_would_in_a_daemon(app):
+    reasons = []
+
+    def human(decision):
+        reasons.append(decision["reason"])
+
+    @app.action(on_failure=human, result="booked")
+    def book(decision):
+        raise LookupError("no roofer")
+
+    app.rule("book", trigger="job", action=book)
+    with app.simulate(actions=True) as sim:
+        with pytest.raises(LookupError):
+            sim.set("job", 1)
+        assert reasons == ["book failed: LookupError: no roofer"]
+        assert sim.get("booked.ok") is False
+
+
 def test_an_initializer_that_fails_fails_the_simulation(app):
     def load():
         raise OSError("no weights")

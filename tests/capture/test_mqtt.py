@@ -11,7 +11,7 @@ import pytest
 from paho.mqtt import publish
 
 from shoal import Blackboard
-from shoald.kinds.capture import _backpressure, _streak, mqtt
+from shoald.kinds.capture import _backpressure, _feed, mqtt
 from shoald.process import restored_writes
 from shoald.process.capture_keys import failing_captures
 from tests.capture.conftest import Running
@@ -84,7 +84,7 @@ def test_it_outlasts_a_broker_that_is_late_and_then_restarts(run, broker, board)
 
 
 def test_it_is_failing_while_the_broker_stays_out_of_reach(run, broker, board, monkeypatch):
-    monkeypatch.setattr(_streak, "_OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr(_feed, "_OUTAGE_SECONDS", 0.05)
     run(broker.fields)
     assert "cannot reach the broker" in eventually(lambda: failing_captures(board))["x"]["message"]
     assert "cannot reach the broker" in eventually(lambda: board["shoal.alert"])["message"]

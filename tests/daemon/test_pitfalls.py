@@ -24,6 +24,7 @@ path = "a.log"
 only = "GET"
 pattern = '^(?P<host>\\S+) GET (?P<status>\\d+)'
 """
+UNRATIONED = HOOK + "disturbs = true\nrationed = false\n"
 
 
 def report(text):
@@ -49,6 +50,11 @@ def digest(at):
         ),
         (HOOK + 'recipient = "ana"\n', "`recipient` does nothing", HOOK),
         (HOOK + "rationed = false\n", "`rationed` does nothing", HOOK),
+        (
+            "[governor]\nper_day = 5\n" + rule("x", action="hook") + UNRATIONED,
+            "nothing is held by per_day, because of `rationed = false`",
+            QUIET + rule("x", action="hook") + UNRATIONED,
+        ),
         (digest("07:30"), 'write at = "07:00"', digest("07:00")),
         (FIX + rule("x", action="fix"), "add repeat", FIX + rule("x", action="fix", repeat="5m")),
         (

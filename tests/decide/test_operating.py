@@ -163,7 +163,7 @@ def test_mute_ack_and_why_take_the_same_names(board, tmp_path):
             )
         said = shoal(why, "errors", "img.example")
         assert '"*:img.example" is muted' in said and "api.example" not in said
-        assert "errors for gone is not firing: it holds no such value" in shoal(why, "errors:gone")
+        assert "errors for gone is not firing: nothing is under way" in shoal(why, "errors:gone")
         assert shoal(why, "*:api.example").count("for api.example is firing") == 2
         assert shoal(ack, "*:api.example").count("is acknowledged") == 2
         assert shoal(mute, "*:img.example", "--off").startswith('"*:img.example" is unmuted')
@@ -213,3 +213,51 @@ def test_a_group_lists_each_all_clear_in_its_own_words():
 def test_an_all_clear_that_cannot_work_is_refused(fields, why):
     with pytest.raises(ConfigError, match=f"resolved_message.*{why}"):
         config_of(rule("x", **fields))
+
+
+DESK = """
+[action.desk]
+kind = "log"
+disturbs = true
+[governor]
+quiet_hours = "19:00-07:30"
+digest = { at = "07:30", action = "desk" }
+"""
+MORNING = 19.5 * HOUR
+
+
+@pytest.mark.parametrize(
+    ("at", "urgent", "heard"),
+    [("07:30", False, MORNING), ("07:30", True, 9 * HOUR), ("12:00", False, 9 * HOUR)],
+)
+def test_an_all_clear_at_night_waits_only_for_a_morning_digest(at, urgent, heard):
+    text = rule("x", "site", "desk", resolved="desk", urgent=urgent)
+    run = Driver(text + DESK.replace('at = "07:30"', f'at = "{at}"'))
+    run.set(0, x=True).set(9 * HOUR, x=False).restart()
+    sent = [each for each in run.until(2 * DAY).records() if each["task"]]
+    assert [run.time_of(each) for each in sent] == [0, heard]
+    assert sent[1]["message"].endswith("Resolved: site")
+
+
+def test_an_escalation_that_the_digest_shows_is_not_sent_again():
+    text = rule("x", "site", resolved="desk") + 'escalate = { after = "12m", action = "desk" }\n'
+    run = Driver(text + DESK).set(17 * HOUR, x=True).set(22 * HOUR, x=False).until(2 * DAY)
+    sent = [each for each in run.records() if each["task"] and each["action"] == "desk"]
+    assert [(run.time_of(each), each["message"].split("\n")[-1]) for each in sent] == [
+        (MORNING, "Tue 05:00 site (still firing)"),
+        (22 * HOUR, "Resolved: site"),
+    ]
+
+
+def test_a_trigger_fires_for_an_event_that_has_no_value_of_by():
+    run = Driver(rule("true", trigger="m", by='m["flat"]', message='{m["id"]}'))
+    for at, flat in enumerate([{"flat": "1A"}, {"flat": ""}, {"flat": None}, {}]):
+        run.set(at, m={"id": at} | flat).restart()
+    run.expire(5, "m")
+    found = [(each["message"], each["key"]) for each in run.records()]
+    assert found == [("0", "1A"), ("1", "(none)"), ("2", "(none)"), ("3", "(none)")]
+
+
+def test_a_window_counts_no_event_that_has_no_value_of_by():
+    run = Driver(rule('count_over(m, "1m") > 0', trigger="m", by='m["ip"]'))
+    assert [each["key"] for each in run.set(0, m={"ip": "a"}).set(1, m={}).records()] == ["a"]

@@ -96,7 +96,7 @@ def test_a_failure_is_raised_at_once_and_cancels_the_rest(bus, working, results)
 
 def test_a_timeout_leaves_them_and_a_cancelled_coroutine_does_not(bus):
     calls = bus.task(kind="nobody")(lambda value: value).map([1, 2])
-    with pytest.raises(TimeoutError, match="2 of 2"):
+    with pytest.raises(TimeoutError, match=r"2 \(of 2\)"):
         calls.result(0.01)
     assert states(bus, calls) == ["ready", "ready"]
     with pytest.raises(TimeoutError):
@@ -129,12 +129,44 @@ def test_a_task_may_return_it_and_its_children_run_once(bus, working, no_backoff
     assert no_sizes.submit().result(20) == []
 
 
+def test_a_task_too_submits_all_or_none(bus, working, no_backoff):
+    runs = []
+
+    @bus.task(max_tasks=3)
+    def child(number):
+        runs.append(number)
+
+    @bus.task(attempts=2)
+    def parent(count):
+        calls = child.map(range(count))
+        if current_task().attempt == 1:
+            raise OSError  # and its second attempt needs no room for the same children
+        return calls
+
+    working([parent, child])
+    assert "4 more do not fit" in parent.submit(4).exception(20).reason
+    assert runs == [] and [task.kind for task in bus.tasks()] == ["parent"]
+    assert parent.submit(3).result(20) == [None] * 3
+
+
+def test_a_cancelled_one_ends_the_wait_for_all(bus):
+    calls = bus.task(kind="nobody")(lambda value: value).map([1, 2])
+    calls[1].cancel()
+    with pytest.raises(futures.CancelledError):
+        calls.result(20)
+    assert states(bus, calls) == ["cancelled", "cancelled"]
+
+
 def plain(text):
     return int(text)
 
 
 async def coroutine(text):
     return int(text)
+
+
+def wrapper(text):
+    return coroutine(text)
 
 
 def raising(texts):
@@ -146,7 +178,8 @@ def returning(texts):
 
 
 @pytest.mark.parametrize(
-    ("function", "batch"), [(plain, None), (coroutine, None), (raising, 4), (returning, 4)]
+    ("function", "batch"),
+    [(plain, None), (coroutine, None), (wrapper, None), (raising, 4), (returning, 4)],
 )
 def test_a_declared_exception_is_permanent_and_keeps_its_name(bus, working, function, batch):
     parse = bus.task(function, batch=batch, permanent=(KeyError, ValueError), attempts=5)

@@ -336,14 +336,16 @@ class App(Declarer):
         noon on Monday 1 January 2001.
 
         `actions=True` runs all actions. Each runs once, in this process and in the directory of the
-        app's file, and its exception reaches the caller. To them, `app.board` is a copy of the
-        simulation's keys, and rules see what they write. Of any other action, only the keys of a
-        `set` or a `result` are written. A decision that waits for approval leads to one for
-        `approve.via`, and lapses unless the simulation approves or denies it. An async action has
-        an event loop of its own, even in an async test.
+        app's file. One that raises has failed for good, so its `on_failure` follows, and then the
+        exception reaches the caller. Of any other action, only the keys of a `set` or a `result`
+        are written. A decision that waits for approval leads to one for `approve.via`, and lapses
+        unless the simulation approves or denies it. An async action has an event loop of its own,
+        even in an async test.
 
-        Inside a `with` block, threads run the app's tasks in real time, on that copy of the keys.
-        What they write is in `app.board`. The rules see it only if an action was running then.
+        For an action, and throughout a `with` block, `app.board` holds the simulation's keys. The
+        rules see what is written there when you next use the simulation, as if it were written just
+        then: up to 1,023 writes of a key, 63 under a `for_each`, or the last if it is over 4 KiB.
+        Inside the block, threads run the app's tasks in real time.
 
         `model` stands in for the LLM. It is handed each question as a dict, and returns the fields
         of its answer that matter, such as {"action": "refund", "arguments": {"amount": 5}}, or None

@@ -1,62 +1,84 @@
 """The board that an app's functions see in a simulation, and the threads that run its tasks."""
 
+import glob
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
-from shoal.board import Blackboard, Board, decode, encode
+from shoal.board import Blackboard, Board, Entry, decode, encode
 from shoal.tasks import TaskBus, Worker
 from shoald.backtest.replay import DELETED
-from shoald.config import Config
 from shoald.kinds.action import KeyWrite
+from shoald.pipeline import Pipeline
 
 OnBoard = Callable[[Board], AbstractContextManager[None]]  # within it, that is `app.board`
 _STALE = object()
+_KEY_HISTORY, _PATTERN_HISTORY, _SMALL_BYTES = 1023, 63, 4096
+_MOST_CONTRACTS = 1024
 
 
 class ScratchBoard:
-    """A copy of the simulation's keys, which `update` brings up to date."""
+    """A copy of the simulation's keys. `update` writes to it, and `changes` reads what others have.
 
-    def __init__(self, board: Board, config: Config, stack: ExitStack) -> None:
-        self.board, self._config, self._stack = board, config, stack
+    Keys that rules read have a history, so that the rules see every write, as in a daemon.
+    """
+
+    def __init__(self, board: Board, pipeline: Pipeline, stack: ExitStack) -> None:
+        self.board, self._config, self._stack = board, pipeline.config, stack
         self._copied: dict[str, Any] = {}
+        self._versions: dict[str, int] = {}  # up to which the simulation knows each key
+        for pattern in pipeline.followed.patterns:
+            board.declare(pattern, history=_PATTERN_HISTORY)
+        for key in sorted(pipeline.followed.keys)[:_MOST_CONTRACTS]:
+            board.declare(glob.escape(key), history=_KEY_HISTORY)
 
     @classmethod
     @contextmanager
-    def open(cls, config: Config, on_board: OnBoard) -> Iterator["ScratchBoard"]:
+    def open(cls, pipeline: Pipeline, on_board: OnBoard) -> Iterator["ScratchBoard"]:
         with Blackboard(f"simulation-{uuid.uuid4().hex}") as board, on_board(board):
             Blackboard.remove(board.name)
             with ExitStack() as stack:
-                yield cls(board, config, stack)
-
-    def mark_stale(self, keys: Iterable[str]) -> None:
-        """Have `update` write or delete these, whatever it last did to them."""
-        self._copied |= dict.fromkeys(keys, _STALE)
+                yield cls(board, pipeline, stack)
 
     def update(self, values: Mapping[str, Any]) -> None:
         for key in self._copied.keys() - values.keys():
             self.board.delete(key)
+            del self._versions[key]
         for key, value in values.items():
             if key not in self._copied or self._copied[key] is not value:
-                self.board.set(key, value)
+                self._fit_history(key, value)
+                self._versions[key] = self.board.set(key, value)
         self._copied = dict(values)
 
-    def versions(self) -> dict[str, int]:
-        keys = (key for key in self.board.keys() if not key.startswith("shoal."))
-        return {key: self.board.version(key) for key in keys}
+    def changes(self) -> list[list[KeyWrite]]:
+        """Each commit that others have made since the last call, in order. Deletions come last."""
+        board, entries = self.board, list[Entry[Any]]()
+        present = {key for key in board.keys() if not key.startswith("shoal.")}
+        for key in present:
+            entries += board.history(key, after=self._versions.get(key, 0))
+        entries.sort(key=attrgetter("commit"))
+        by_commit = groupby(entries, attrgetter("commit"))
+        commits = [[self._take(entry) for entry in commit] for _, commit in by_commit]
+        for key in sorted(self._versions.keys() - present):
+            del self._versions[key], self._copied[key]
+            commits.append([KeyWrite(key, DELETED)])
+        return commits
 
-    def changes(self, before: Mapping[str, int]) -> Iterator[KeyWrite]:
-        """The writes that have taken the board from those versions to what it holds now."""
-        board, after = self.board, self.versions()
-        changed = sorted(key for key in {*before, *after} if after.get(key) != before.get(key))
-        self.mark_stale(changed)
-        for key in changed:
-            if key not in after:
-                yield KeyWrite(key, DELETED)
-            else:
-                yield KeyWrite(key, decode(encode(board.get(key))), board.ttl(key))
+    def _take(self, entry: Entry[Any]) -> KeyWrite:
+        """A key with a ttl is left for `update` to write again, since only virtual time ends it."""
+        key, value, ttl = entry.key, decode(encode(entry.value)), self.board.ttl(entry.key)
+        self._fit_history(key, value)
+        self._versions[key], self._copied[key] = entry.version, _STALE if ttl else value
+        return KeyWrite(key, value, ttl)
+
+    def _fit_history(self, key: str, value: object) -> None:
+        history = (self.board.contract(key) or {}).get("history") or 1
+        if history > 1 and len(encode(value)) > _SMALL_BYTES:
+            self.board.declare(glob.escape(key), history=1)
 
     def start_worker(self, name: str) -> None:
         """Run `[worker.NAME]` until the board is closed. Raises what its initializer raises."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, chdir
 from datetime import datetime, timedelta
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 from shoal import time_limit
@@ -16,10 +17,10 @@ from shoal.decide.expression import check_key
 from shoal.decide.llm_queue import Evidence, LlmCall
 from shoal.decide.notice import Decision
 from shoal.errors import ShoalError
-from shoal.tasks import Task
+from shoal.tasks import Permanent, Task
 from shoal.units import parse_duration
 from shoald.app._scratch import OnBoard, ScratchBoard
-from shoald.backtest.replay import Backtest, InputStep, plain_day
+from shoald.backtest.replay import DELETED, Backtest, InputStep, plain_day
 from shoald.fields import nearest
 from shoald.kinds import Invocation
 from shoald.kinds.action import KeyWrite
@@ -40,7 +41,7 @@ _USUAL_ANSWER |= {"urgency": 50, "relevance": 50}
 class Simulation:
     """The daemon's rules, limits and governor on a virtual clock, with no process.
 
-    `decisions` holds each record so far, and `errors` what has gone wrong in a rule.
+    `errors` holds what has gone wrong in a rule.
     """
 
     def __init__(
@@ -52,9 +53,10 @@ class Simulation:
         model: Model | None = None,
     ) -> None:
         self._on_board, self._stack = on_board, ExitStack()
-        self._scratch: ScratchBoard | None = None  # while the app's tasks are being run
+        self._scratch: ScratchBoard | None = None  # inside a `with` block
         self._seen_ids = set[tuple[str, str]]()  # of the captures with `unique`
-        self.decisions: list[dict[str, Any]] = []
+        self._decisions: list[dict[str, Any]] = []
+        self._raised: list[Exception] = []  # by actions, and not yet passed on
         self.errors: list[str] = []
         self._pipeline, self._config = pipeline, pipeline.config
         self._real = self._names(actions)
@@ -74,18 +76,26 @@ class Simulation:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            if self._config.worker:
-                scratch = stack.enter_context(ScratchBoard.open(self._config, self._on_board))
-                scratch.update(self._values)
-                for name in self._config.worker:
-                    scratch.start_worker(name)
-                self._scratch = scratch
-            self._stack = stack.pop_all()
+            scratch = stack.enter_context(ScratchBoard.open(self._pipeline, self._on_board))
+            scratch.update(self._values)
+            for name in self._config.worker:
+                scratch.start_worker(name)
+            self._scratch, self._stack = scratch, stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._scratch = None
-        self._stack.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self._stack:
+            try:
+                if failure is None:
+                    self._catch_up()
+            finally:
+                self._scratch = None
+
+    @property
+    def decisions(self) -> list[dict[str, Any]]:
+        """The record of each decision so far."""
+        self._catch_up()
+        return self._decisions
 
     @property
     def now(self) -> datetime:
@@ -93,7 +103,8 @@ class Simulation:
         return datetime.fromtimestamp(self._now, self._config.zone)
 
     def get(self, key: str, default: Any = None) -> Any:
-        """The value that `set`, or an action's `set` or `result`, last gave the key."""
+        """The value that the test, an action or a task last gave the key."""
+        self._catch_up()
         return decode(encode(self._values[key])) if key in self._values else default
 
     def set(self, key: str, value: Any, *, ttl: Span | None = None) -> None:
@@ -109,26 +120,41 @@ class Simulation:
         new = {key: value for key, value in values.items() if not self._is_repeat(key, value)}
         copies = {check_key(key): decode(encode(value)) for key, value in new.items()}
         step = InputStep(self._now, copies, ttl=None if ttl is None else _seconds(ttl))
-        if self._scratch:
-            self._scratch.mark_stale(copies)
+        self._catch_up()
         self._collect(self._backtest.apply(step))
         self.advance(0)
 
     def delete(self, key: str) -> None:
-        if self._scratch:
-            self._scratch.mark_stale([key])
+        self._catch_up()
         if key in self._values:
             self._collect(self._backtest.apply(InputStep(self._now, {}, (key,))))
         self.advance(0)
 
     def ack(self, rule: str) -> None:
         """Acknowledge a firing, as `shoal ack RULE` or `shoal ack RULE:KEY` would."""
+        self._catch_up()
         self._collect(self._backtest.apply(InputStep(self._now, {}, ack=rule)))
         self.advance(0)
 
     def advance(self, by: Span) -> None:
         """Let that much time pass. What is due at its very end happens too."""
         end = self._now + _seconds(by)
+        self._catch_up()
+        self._run_until(end)
+
+    def _catch_up(self) -> None:
+        """Hand the rules what the test or a task has written to `app.board`."""
+        commits = self._scratch.changes() if self._scratch else []
+        for writes in commits:
+            values = {key: value for key, value, _ in writes if value is not DELETED}
+            deleted = tuple(key for key, value, _ in writes if value is DELETED)
+            ttl = max((write.ttl or math.inf) for write in writes)
+            step = InputStep(self._now, values, deleted, ttl=None if ttl == math.inf else ttl)
+            self._collect(self._backtest.apply(step))
+        if commits:
+            self._run_until(self._now)
+
+    def _run_until(self, end: float) -> None:
         self._collect(self._backtest.run_until(self._now))
         while True:  # in steps, since a request for approval may lapse, and any step may make one
             due = min(self._backtest.next_timer, *map(_expiry, self._waiting.values()), end)
@@ -141,6 +167,9 @@ class Simulation:
                 break
         if self._scratch:
             self._scratch.update(self._values)
+        if self._raised:
+            first, self._raised = self._raised[0], []
+            raise first
 
     def approve(self, id: str) -> None:
         """Let the decision with that id go ahead, as `shoal approve ID` would."""
@@ -159,6 +188,7 @@ class Simulation:
         return is_seen
 
     def _answer(self, id: str, state: str) -> None:
+        self._catch_up()
         if id not in self._waiting:
             raise ShoalError(f"no decision with the id {id!r} waits for approval")
         self._collect(self._backtest.settle(self._waiting[id], state, self._now))
@@ -184,15 +214,20 @@ class Simulation:
 
     def _collect(self, records: Iterator[dict[str, Any]]) -> None:
         with time_limit.enforced():
-            for record in records:  # one by one, so that an action that raises loses none
-                self.decisions.append(record)
+            for record in records:  # one by one, so that a `model` that raises loses none
+                self._decisions.append(record)
 
     def _note_error(self, rule: str, why: str) -> None:
         self.errors.append(f"{rule}: {why}")
         log.warning("rule %s: %s", rule, why)
 
     def _perform(self, name: str, payload: dict[str, Any]) -> list[KeyWrite]:
-        return self._run(name, payload)[1] if name in self._real else []
+        try:
+            return self._run(name, payload)[1] if name in self._real else []
+        except Exception as error:
+            self._raised.append(error)
+            kind = "" if isinstance(error, Permanent) else f"{type(error).__name__}: "
+            raise Permanent(f"{kind}{error}") from error
 
     def _run(self, name: str, payload: dict[str, Any]) -> tuple[object, list[KeyWrite]]:
         """Run the action on a scratch board. Returns its result, and what it wrote."""
@@ -200,10 +235,9 @@ class Simulation:
         task = Task(payload["id"], name, decode(encode(payload)))
         with ExitStack() as stack:
             scratch = self._scratch or stack.enter_context(
-                ScratchBoard.open(config, self._on_board)
+                ScratchBoard.open(self._pipeline, self._on_board)
             )
             scratch.update(self._values)
-            versions = scratch.versions()
             run = Invocation(Context("simulation", config, scratch.board), task, delivery.templates)
             with chdir(config.directory):
                 if isinstance(action := delivery.action, PythonAction):
@@ -211,7 +245,7 @@ class Simulation:
                 else:
                     result = action.perform(run)
             return result, [
-                *scratch.changes(versions),
+                *chain.from_iterable(scratch.changes()),
                 *action.result_writes(run.output, self._backtest.now),
             ]
 

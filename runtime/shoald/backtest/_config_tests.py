@@ -103,7 +103,7 @@ def _about_miss(
     yield f"{expected.rule}: expected {wanted} {what}, and got {found}"
     own = [record for record in records if record["rule"] == expected.rule]
     for record in own[:_MOST_SHOWN]:
-        at = format_duration(record["trace"]["decided"] - start)
+        at = f"{format_duration(record['trace']['decided'] - start)}, {record['time'][11:19]}"
         instead = f", so {record['exhausted']} ran" if "exhausted" in record else ""
         yield f"  at {at}: {record['outcome']}, {record['message']!r} ({record['reason']}{instead})"
     if len(own) > _MOST_SHOWN:
@@ -114,6 +114,6 @@ def _about_tables(test: Test, expected: Expectation, config: Config) -> Iterator
     when = next((rule.condition for rule in config.rule if rule.name == expected.rule), "true")
     read = Expression(when).keys
     for key, value in ((k, v) for step in test.inputs for k, v in step.set.items()):
-        if isinstance(value, dict) and key not in read:
+        if isinstance(value, dict) and any(each.startswith(f"{key}.") for each in read):
             yield f'  the key "{key}" was set to a table: to set a dotted key, put it in quotes'
             return

@@ -11,6 +11,7 @@ from shoal.decide.scope import INTERACTION, IT
 from shoal.units import HOUR, parse_duration
 from shoald.config import Config
 
+_ALLOWANCES = "per_hour", "per_day", "per_topic", "gap"
 _MORNING_MINUTES = 180  # a digest this soon after quiet hours is meant to sum up the night
 _SMALL_NUMBER = 100  # of days, hours or minutes
 
@@ -36,7 +37,9 @@ def of_governor(config: Config) -> Iterator[str]:
     unhurried = [name for rule in config.rule if not rule.urgent for name in rule.runs]
     unhurried += [*config.mcp.actions, *filter(None, (a.on_failure for a in actions.values()))]
     unhurried += [*filter(None, (actions[name].exhausted for name in unhurried))]
-    if given and config.rule and not any(actions[name].disturbs for name in unhurried):
+    guarded = [actions[name] for name in unhurried if actions[name].disturbs]
+    idle = [name for name in given if name in _ALLOWANCES]
+    if given and config.rule and not guarded:
         hooks = [name for name in dict.fromkeys(unhurried) if actions[name].kind == "webhook"]
         remedy = "set it in those that reach a person" if unhurried else "every rule is urgent"
         remedy += f", such as [action.{hooks[0]}]" if hooks else ""
@@ -44,6 +47,8 @@ def of_governor(config: Config) -> Iterator[str]:
             f"governor: nothing is held by {', '.join(given)}, since that takes a rule that is not "
             f"urgent, and an action with `disturbs = true`: {remedy}"
         )
+    elif idle and guarded and not any(action.rationed for action in guarded):
+        yield f"governor: nothing is held by {', '.join(idle)}, because of `rationed = false`"
     elif (digest := governor.digest) and governor.quiet_hours:
         hour, minute = map(int, digest.at.split(":"))
         end = governor.quiet_minutes()[1]

@@ -57,7 +57,7 @@ class Backtest:
         self._llm = pipeline.config.llm if calls_model else None
         self._name = pipeline.config.name
         self._app = pipeline.config.app
-        # It may really run the action, and then returns what that wrote.
+        # It may really run the action, and then returns what that wrote, or raises Permanent.
         self.on_action: Callable[[str, dict[str, Any]], list[KeyWrite]] = lambda name, payload: []
         self.model: Callable[[LlmCall], Answer | str] | None = None  # stands in for the server
         self.waiting: dict[str, Decision] | None = None  # for approval, by id, if it is given one
@@ -264,10 +264,13 @@ class Backtest:
         except (Permanent, ArithmeticError, TypeError, ValueError) as error:
             self._on_error(record["rule"], f"{decision.action} would fail: {error}")
             return False
-        if real := self.on_action(decision.action, record | decision.extra):
-            writes = list({write.key: write for write in (*writes, *real)}.values())
-        if decision.action in self.failing:
-            writes = self._fail(engine, decision.action, decision)
+        try:
+            if decision.action in self.failing:
+                raise Permanent("the test made it fail")
+            if real := self.on_action(decision.action, record | decision.extra):
+                writes = list({write.key: write for write in (*writes, *real)}.values())
+        except Permanent as error:
+            writes = self._fail(engine, decision.action, decision, str(error))
         if self.recorded:
             self.left_out |= self.recorded.intersection(write.key for write in writes)
             writes = [write for write in writes if write.key not in self.recorded]
@@ -286,10 +289,9 @@ class Backtest:
             engine.apply(changes)
         return bool(writes)
 
-    def _fail(self, engine: Engine, name: str, decision: Decision) -> list[KeyWrite]:
+    def _fail(self, engine: Engine, name: str, decision: Decision, error: str) -> list[KeyWrite]:
         """Tell the rules of a failure as the executor would. Returns what it would write."""
-        action, error = self._rules.deliveries[name].action, "the test made it fail"
-        record = decision.record
+        action, record = self._rules.deliveries[name].action, decision.record
         has_run = action.needs(self._directory).sees_processes and not action.disturbs
         engine.failed(record | {"has_run": has_run, "ending": "failed"}, name)
         key = action_keys.FAILING + name

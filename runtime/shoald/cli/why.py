@@ -103,7 +103,7 @@ def _explain_rule(board: "Board", rule: "Rule", key: str | None, as_json: bool) 
         if unrouted:
             lack = "no write belongs to an instance"
         elif rule.by:
-            lack = f"it holds no {'such ' * bool(key)}value of {rule.by}, as it drops idle ones"
+            lack = f"nothing is under way for {'that' if key else 'any'} value of {rule.by}"
         _print([f"{rule.name}{f' for {key}' if key else ''} is not firing: {lack}"])
     instances.sort(
         key=lambda instance: ["firing", "pending", "unknown", "quiet"].index(instance["state"])

@@ -120,10 +120,16 @@ def firing(state: State) -> TextTable:
 
 def workers(state: State) -> TextTable:
     rows = [
-        [w["id"], w["state"], f"{w['running']}/{w['concurrency']}", " ".join(w["kinds"])]
+        [
+            w["id"],
+            w["state"],
+            w["pid"] or None,
+            f"{w['running']}/{w['concurrency']}",
+            " ".join(w["kinds"]),
+        ]
         for w in state["workers"]
     ]
-    return TextTable(["WORKER", "STATE", "BUSY", "KINDS"], rows)
+    return TextTable(["WORKER", "STATE", "PID", "BUSY", "KINDS"], rows)
 
 
 def nodes(state: State) -> TextTable:

@@ -121,9 +121,10 @@ def _rule_settings(config: Config, written: Mapping[str, CapturedKeys]) -> RuleS
         )
         for name, action in config.action.items()
     }
-    llm = config.llm
+    llm, failure_rules = config.llm, list(_failure_rules(config))
     policy = Policy(
-        rules=(*config.rule, *_failure_rules(config), *_request_rules(config)),
+        rules=(*config.rule, *failure_rules, *_request_rules(config)),
+        failure_rules=frozenset(rule.name for rule in failure_rules),
         actions={name: _action_policy(delivery) for name, delivery in deliveries.items()},
         governor=config.governor,
         heartbeat=config.heartbeat,

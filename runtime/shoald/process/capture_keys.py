@@ -5,7 +5,8 @@ from typing import Any
 from shoal.board import Board
 
 _FAILING = "shoal.capture.{}.failing"  # ephemeral: a message, and the time at which it began
-# The same, of a file that is not there. `is_awaited` says that it has never been.
+# The same, of a file, broker or camera that is not there.
+# `is_awaited` says that it is a file, and has never been.
 _MISSING = "shoal.capture.{}.missing"
 
 
@@ -18,6 +19,6 @@ def missing_key(capture: str) -> str:
 
 
 def failing_captures(board: Board) -> dict[str, dict[str, Any]]:
-    """By name, those whose latest runs or lines have all failed, or whose file is missing."""
+    """By name, those whose latest runs or lines have all failed, or whose source is missing."""
     records = board.get_many([*board.keys(failing_key("*")), *board.keys(missing_key("*"))])
     return {key.split(".")[2]: records[key] for key in sorted(records)}

@@ -28,6 +28,7 @@ from shoal.decide.unrouted import UnroutedWrites
 from shoal.time_limit import time_limited
 from shoal.units import DAY
 
+NO_VALUE = "(none)"  # the key of the instance for writes that have none
 MAX_VALUES = 100_000
 MAX_VALUE_CHARACTERS = 4096
 _KEY_CHARACTERS = 200
@@ -84,7 +85,9 @@ class ValueRouter(RuleInstance):
         assert compiled.by
         self.is_stateless, self.is_router = False, True
         self._by = compiled.by.bind(_SharedKeys(self))
-        self._unrouted = UnroutedWrites(compiled, cache.saved, on_error)
+        # Each such write is a job of its own, which must not go undone for lack of a field.
+        self._takes_every_write = compiled.routed <= {*self.rule.triggers} and not self.own_calls
+        self._unrouted = UnroutedWrites(compiled, cache.saved, on_error, self._takes_every_write)
         self._routed = self._use_all(compiled.routed)
         sampled = {key for call, _ in self.own_calls.values() for key in call.keys}
         self._shared_samples = self._use_all(frozenset(sampled - compiled.routed))
@@ -212,7 +215,7 @@ class ValueRouter(RuleInstance):
 
     @time_limited
     def _value_of_by(self) -> tuple[str, object]:
-        """The key and the value of `by`. A write with an empty key belongs to no instance."""
+        """The key and the value of `by`. The key is empty if the write has no value."""
         if (value := self._by()) is UNKNOWN or value is None:
             return "", None
         value = value if type(value) is str else to_json(value)
@@ -232,8 +235,9 @@ class ValueRouter(RuleInstance):
                 self._unrouted.end()
             else:
                 self._unrouted.add(written.value, self._clock.now)
-        if not key:
+        if not (key or (self._takes_every_write and written.exists)):
             return None
+        key, value = (key, value) if key else (NO_VALUE, None)
         instances, order = self.compiled.instances, self._by_last_write
         order.pop(key, None)
         is_new = key not in instances

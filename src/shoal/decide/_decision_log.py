@@ -39,6 +39,8 @@ class DecisionLog:
         now, skew = self._clock.now, self._clock.skew
         written = None if notice.written is None else notice.written + skew
         trace = {"key": notice.cause, "written": written, "decided": now + skew}
+        if outcome == "act" and notice.rule in self._policy.failure_rules:
+            reason = notice.message
         record: dict[str, Any] = {
             "id": self.next_id(notice),
             "time": self._clock.timestamp(now),

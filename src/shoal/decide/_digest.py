@@ -12,7 +12,7 @@ from shoal.decide._clock import Clock, Timer
 from shoal.decide._group import LINE_CHARACTERS, MAX_LINES, list_names
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import Firing, RuleInstance, Verdict
-from shoal.decide.notice import abridged, shorten, standalone
+from shoal.decide.notice import RESOLVED, abridged, shorten, standalone
 from shoal.decide.policy import DIGEST, Digest
 from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState
@@ -138,12 +138,11 @@ class DailyDigest:
         for instance, part, action in self._still_held():
             rule, key = instance.rule, instance.key
             is_plain = len(part.message) <= LINE_CHARACTERS and not (rule.attach or rule.urgent)
-            is_escalation = instance.firing and part is instance.firing.escalation
             if (
                 action == self._action
                 and part.waiting == "governor"
                 and is_plain
-                and not (is_escalation or notifier.inhibitor(rule.name, key))
+                and not notifier.inhibitor(rule.name, key)
                 and not notifier.governor.is_unwanted(rule.name, part.topic, key)
             ):
                 found.append((instance, part))
@@ -159,7 +158,8 @@ class DailyDigest:
     def _replace(self, instance: RuleInstance, part: Firing) -> None:
         notice = standalone(instance.rule.name, part.topic, part.message, {})
         part.last = f"act ({self._last_id}): it was in the digest"
-        if instance.rule.cooldown:
+        is_escalation = instance.firing and part is instance.firing.escalation
+        if instance.rule.cooldown and not is_escalation:
             self._notifier.begin_cooldown(instance, notice)
         self._notifier.mark_sent(instance, part, notice, self._action)
 
@@ -223,7 +223,11 @@ class DailyDigest:
 
     def _line(self, topic: _Topic) -> str:
         text, count = " ".join(topic.message.split()), max(topic.counts.values())
-        text = text if text.startswith(topic.rule) else f"{topic.rule}: {text}"
+        text = (
+            text
+            if text.startswith((topic.rule, RESOLVED + topic.rule))
+            else f"{topic.rule}: {text}"
+        )
         notes = [f"{count:,} times"] * (count > 1) + ["still firing"] * topic.is_still_held
         return f"{self._clock.local(topic.time):%a %R} {text}" + f" ({', '.join(notes)})" * bool(
             notes

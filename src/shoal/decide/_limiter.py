@@ -19,7 +19,7 @@ from shoal.decide.governor import (
     own_unsent,
 )
 from shoal.decide.instance import ESCALATION, Verdict, Wait
-from shoal.decide.notice import Notice
+from shoal.decide.notice import RESOLVED, Notice
 from shoal.decide.policy import DIGEST, Policy
 from shoal.decide.topic_history import TopicHistory
 
@@ -110,11 +110,23 @@ class Limiter:
         return record
 
     def send_resolved(self, notice: Notice, verdict: Verdict) -> None:
-        if hold := self.find_holds(verdict.action, notice)[1]:
+        if self._is_for_the_morning(notice, verdict.action):
+            self._log.record(notice, "held", verdict, "quiet hours: it will be in the digest")
+            topic = RESOLVED + notice.topic  # a line of its own, beside any later firing's
+            self.lose(notice.rule, topic, notice.message, verdict.action, "governor")
+        elif hold := self.find_holds(verdict.action, notice)[1]:
             self._record_hold(notice, verdict, hold, is_new=True, is_limit=True)
             self.lose(notice.rule, notice.topic, notice.message, verdict.action, "limit")
         else:
             self._send(verdict.action, self._log.record(notice, "resolved", verdict), notice)
+
+    def _is_for_the_morning(self, notice: Notice, action: str) -> bool:
+        return (
+            action == self._policy.governor.morning_action
+            and self._policy.actions[action].disturbs
+            and notice.rule not in self._urgent
+            and self.governor.is_quiet()
+        )
 
     def give_back(self, id: str, action: str) -> None:
         """The decision's notice never arrived, so it no longer counts."""

@@ -251,7 +251,7 @@ class Notifier:
         return True
 
     def resolve(self, instance: RuleInstance, firing: Firing, cause: CachedKey | None) -> None:
-        """The firing is over. Whoever was told of it is told so, whatever the governor says."""
+        """The firing is over. Whoever was told of it is told so, whatever the allowances say."""
         rule, actions = instance.rule, self._policy.actions
         has_escalated = firing.escalation and firing.escalation.sent is not None
         for name, part in firing.named_parts() if firing.waiting else ():

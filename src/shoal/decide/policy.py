@@ -23,7 +23,8 @@ class Digest(Settings, frozen=True, kw_only=True):
     at: str
     """The time of day, such as `"08:00"`.
 
-    For one message in the morning, make it the end of `quiet_hours`.
+    For one message in the morning, make it the end of `quiet_hours`. It then also carries the
+    night's `resolved` notices for its action, unless their rules are urgent.
     """
     action: str
     """The action that sends it.
@@ -95,6 +96,14 @@ class Governor(Settings, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         self.quiet_minutes()
+
+    @property
+    def morning_action(self) -> str | None:
+        """The digest's action, if that is sent just as quiet hours end."""
+        if not (self.digest and self.quiet_hours):
+            return None
+        hour, minute = map(int, self.digest.at.split(":"))
+        return self.digest.action if hour * 60 + minute == self.quiet_minutes()[1] else None
 
     def quiet_minutes(self) -> tuple[int, int]:
         """The minutes of the day at which quiet hours begin and end; equal if there are none."""
@@ -227,6 +236,7 @@ class Policy(Settings, frozen=True, kw_only=True):
     governor: Governor = Governor()
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     fusion: Fusion | None = None  # None: there is no model to ask
+    failure_rules: frozenset[str] = frozenset()  # whose message is also their decision's reason
     events: frozenset[str] = frozenset()  # keys whose writes are events, such as a log's lines
     # For a key that a failed poll may write too, the key that then says why it failed.
     error_keys: dict[str, str] = field(default_factory=dict)

@@ -146,9 +146,11 @@ class Rule(Settings, frozen=True, kw_only=True):
     all instances, so a write of one that is in `when` costs an evaluation for each value. For a
     pair of values, write `'[log["ip"], log["user"]]'`.
 
-    A write for which the expression is unknown or empty belongs to no instance. Nor does a value
-    that was only restored after a reboot, or retained by a broker. Rules with the same `by` see
-    each other value by value in `unless` and `firing`. Editing `by` starts the rule afresh.
+    If the key is the rule's `trigger` and the rule has no window or other memory of it, the writes
+    for which the expression is unknown or empty share the instance `(none)`. Otherwise they belong
+    to no instance. Nor does a value that was only restored after a reboot, or retained by a broker.
+    Rules with the same `by` see each other value by value in `unless` and `firing`. Editing `by`
+    starts the rule afresh.
 
     Until some write has had a value, `shoal why` warns of those that had none. They raise an alert
     after 100, after 5 over a minute or more, or at once if the field seems to be misspelt.
@@ -288,7 +290,8 @@ class Rule(Settings, frozen=True, kw_only=True):
     Nobody is told that a trouble is over unless they were told of it. So an action that is also in
     `action` or `escalate` runs only if it ran for this firing, perhaps as another's `exhausted`. If
     the rule has actions that disturb and all of them were held, no other action that disturbs runs
-    either. A resolved notice that is due passes the governor's limits and every mute.
+    either. A resolved notice that is due passes the governor's limits, every mute, and quiet hours,
+    unless a `digest` at their end can carry it.
     """
     resolved_message: str | None = None
     """A template for that notice. Default: `Resolved: ` and `message`.

@@ -27,10 +27,15 @@ class UnroutedWrites:
     """
 
     def __init__(
-        self, compiled: CompiledRule, saved: SavedState, on_error: Callable[[str, str], None]
+        self,
+        compiled: CompiledRule,
+        saved: SavedState,
+        on_error: Callable[[str, str], None],
+        are_taken: bool,
     ) -> None:
         assert compiled.by
         self._rule, self._saved, self._on_error = compiled.rule, saved, on_error
+        self._are_taken = are_taken  # by one instance
         self._entry, self._routed_entry = (
             unrouted_entry(self._rule.name),
             f"routed {self._rule.name}",
@@ -73,7 +78,8 @@ class UnroutedWrites:
         return next(near, None)
 
     def _warning(self, value: object) -> str:
-        why = f"no write has had a value of {self._rule.by}, so the rule has passed over all"
+        fate = "lumped together" if self._are_taken else "passed over"
+        why = f"no write has had a value of {self._rule.by}, so the rule has {fate} all"
         why += f" of them, {self._count:,} so far"
         if meant := self._meant(fields := _fields_of(value)):
             return f'{why}; did you mean "{meant}"?'

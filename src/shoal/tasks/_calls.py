@@ -120,13 +120,11 @@ class CallSubmitter:
     def submit_all(
         self, records: list[TaskRecord], max_tasks: int | None, convert: Callable[[Any], Any]
     ) -> list[TaskFuture[Any]]:
-        """Accept all or none. They are of one kind, and have no ids.
-
-        Children are submitted one by one, since an earlier attempt may have opened some of them.
-        """
-        children = _children.get(None)
-        if not records or (children and self._parent(children)):
-            return [self.submit(record, max_tasks, convert) for record in records]
+        """Accept all or none. They are of one kind, and have no ids."""
+        if not records:
+            return []
+        if (children := _children.get(None)) and self._parent(children):
+            return self._submit_children(children, records, max_tasks, convert)
         for record in records:
             record.id = next(_identity.task_ids)
 
@@ -137,6 +135,24 @@ class CallSubmitter:
         futures = [TaskFuture(self._bus, each.id, convert, is_caller=True) for each in records]
         self._bus._futures.follow_all(futures, open_all)
         return futures
+
+    def _submit_children(
+        self,
+        children: _Children,
+        records: list[TaskRecord],
+        max_tasks: int | None,
+        convert: Callable[[Any], Any],
+    ) -> list[TaskFuture[Any]]:
+        """One by one, since an earlier attempt of their parent may have opened some."""
+        rehearsal = replace(children, times_made=children.times_made.copy())
+        named = (replace(each, id=self._child_id(rehearsal, each) or "") for each in records)
+        to_run = [each for each in named if not self._is_done(each.id)] if max_tasks else []
+        with self._room_for(to_run, max_tasks if to_run else None):
+            return [self.submit(record, None, convert) for record in records]
+
+    def _is_done(self, task_id: str) -> bool:
+        ended = self._store.results.find(task_id)
+        return ended is not None and ended.state == "done"
 
     @cached_property
     def _of_children(self) -> TaskSubmitter:

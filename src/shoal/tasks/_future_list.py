@@ -1,7 +1,7 @@
 """What `map` gives: the futures of several calls, which can be waited for as one."""
 
 from collections.abc import Generator
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import as_completed
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,16 +15,18 @@ T = TypeVar("T")
 class TaskFutures(ListOfResults[TaskFuture[T]]):
     """A list of futures. `result` and `await` give their results, in order.
 
-    Both raise as soon as one task fails, and cancel the others. To keep those, wait for each future
-    by itself, as with `as_completed`. Cancelling a coroutine that awaits the list cancels them all.
+    Both raise as soon as one fails or is cancelled, and cancel the others. To keep those, wait for
+    each future by itself, as with `as_completed`. Cancelling a coroutine that awaits the list
+    cancels them all.
     """
 
     def result(self, timeout: float | None = None) -> list[T]:
         """A `TimeoutError` leaves the tasks running."""
-        unfinished = wait(self, timeout, FIRST_EXCEPTION).not_done
-        self._raise_failure()
-        if unfinished:
-            raise TimeoutError(f"{len(unfinished):,} of {len(self):,} tasks are unfinished")
+        for future in as_completed(self, timeout):
+            if future.cancelled() or future.exception():
+                self._abandon()
+                self._raise_failure()
+                future.result()
         return [future.result() for future in self]
 
     def __await__(self) -> Generator[Any, None, list[T]]:
@@ -35,7 +37,7 @@ class TaskFutures(ListOfResults[TaskFuture[T]]):
         except (Exception, asyncio.CancelledError) as error:
             self._abandon()
             if isinstance(error, Exception):
-                self._raise_failure()  # and not that a sibling was cancelled for it
+                self._raise_failure()
             raise
 
     def cancel(self) -> bool:
@@ -43,9 +45,9 @@ class TaskFutures(ListOfResults[TaskFuture[T]]):
         return all([future.cancel() for future in self])  # noqa: C419
 
     def _raise_failure(self) -> None:
+        """That of a task which failed, rather than of one that was cancelled for it."""
         for future in self:
             if future.done() and not future.cancelled() and (error := future.exception()):
-                self._abandon()
                 raise error
 
     def _abandon(self) -> None:

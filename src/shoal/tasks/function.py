@@ -7,6 +7,7 @@ it too. The payload of a batched function's task is one item of its list.
 import inspect
 import time
 from collections.abc import (
+    Awaitable,
     Callable,
     Collection,
     Iterable,
@@ -15,8 +16,9 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import contextmanager
-from functools import cached_property, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from itertools import islice
+from types import CoroutineType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -209,20 +211,26 @@ class TaskFunction(BoundFunction, Generic[P, R, Returned]):
         call.apply_defaults()
         for missing in (name for name in parameters if name not in call.arguments):
             raise Permanent(f"{self.kind}{self._signature} lacks its argument {missing!r}")
+        run = partial(self._run, *call.args, **call.kwargs)
         if self.is_async:
-            return self._call_async(task, call)
-        with self._running(task):
-            return self._run(*call.args, **call.kwargs)
+            return self._await(task, run)
+        with self._declaring_failures(), tracking_children(task):
+            result = run()
+        return self._await_returned(result) if type(result) is CoroutineType else result
 
-    async def _call_async(self, task: Task, call: inspect.BoundArguments) -> Any:
-        with self._running(task):
-            return await self._run(*call.args, **call.kwargs)
+    async def _await(self, task: Task, run: Callable[[], Awaitable[Any]]) -> Any:
+        with self._declaring_failures(), tracking_children(task):
+            return await run()
+
+    async def _await_returned(self, coroutine: Awaitable[Any]) -> Any:
+        """A plain function returns one if it is a decorator's wrapper of an async function."""
+        with self._declaring_failures():
+            return await coroutine
 
     @contextmanager
-    def _running(self, task: Task) -> Iterator[None]:
+    def _declaring_failures(self) -> Iterator[None]:
         try:
-            with tracking_children(task):
-                yield
+            yield
         except self._permanent as error:
             raise self._as_declared(error)  # noqa: B904
 

@@ -1,6 +1,7 @@
 """A task that a worker is running: keeping its lease, and telling the bus how its handler ended."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -80,7 +81,9 @@ class RunningTask:
                 unexpected = None if isinstance(error, Permanent | ShoalError) else error
                 self._warn(f"failed on attempt {lease.task.attempt}: {why}", unexpected)
         except LeaseLost:
-            if not lease._transitions.is_cancelled(self.record.id):  # callers give up all the time
+            # Callers give up all the time, and are told if that was by their deadline.
+            is_unwanted = (self.record.deadline or math.inf) <= time.time()
+            if not (is_unwanted or lease._transitions.is_cancelled(self.record.id)):
                 is_late = time.monotonic() >= self.limit
                 self._warn(f"ended after its {'time was up' if is_late else 'lease was lost'}")
         return False

@@ -224,6 +224,9 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     window has room again, if its rule is still firing. The event of an `on = "each"` rule is not
     tried again. Unless it goes to `exhausted`, that raises an alert, at most one in ten minutes for
     a rule.
+
+    A command or a function that fails still counts, since it may have had its effects, unless it
+    `disturbs`. Any other failure does not, and nor does a run that was not approved.
     """
     limit_by: str | None = None
     """An expression, such as `'ticket["customer"]'`; each of its values has a `limit` of its own.
@@ -244,14 +247,13 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     on_failure: str | None = None
     """An action to run when this one fails for good, or is not approved.
 
-    This adds a rule, `NAME/on_failure`, which fires at each failure and clears when the action
-    succeeds. Its message gives the reason, and the message of the decision that failed. It is
-    urgent if an urgent rule uses the action. Otherwise the governor may hold it, as in quiet hours,
-    and sends it afterwards if the action is still failing. A chain of `on_failure` and `exhausted`
-    cannot lead in a circle.
+    It runs for each failure, and its decision's `reason` and `message` say what failed, why, and
+    for what. If both actions are functions that take the event, it is handed the other's.
 
-    With `approve`, a second rule, `NAME/unapproved`, fires for each run that is denied or lapses.
-    If both actions are functions that take the event, this one is handed the other's.
+    This is the work of a rule called `NAME/on_failure`, which is urgent if an urgent rule uses the
+    action. Otherwise the governor may hold it, as in quiet hours, and sends it afterwards if the
+    action has not succeeded since. With `approve`, a second rule, `NAME/unapproved`, fires for each
+    run that is denied or lapses. A chain of `on_failure` and `exhausted` cannot lead in a circle.
     """
     result: str | None = None
     """Write `RESULT.ok`, `RESULT.output` and `RESULT.last_success`, which outlive a reboot.

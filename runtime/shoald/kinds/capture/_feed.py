@@ -27,6 +27,7 @@ UNWRITABLE = (BoardFull, ValueError, TypeError)  # no room, or a value that no b
 ABSENT = object()  # in place of a value: there is none now
 _REPORTS_A_MINUTE = 100
 _LONGEST_PAUSE_SECONDS = 10.0
+_OUTAGE_SECONDS = 15.0  # longer than a broker's restart
 _ALERT_SECONDS = 600.0
 _RETRY_SECONDS = 0.1
 
@@ -69,6 +70,7 @@ class Feed:
         self._reports = LogThrottle(60.0, burst=_REPORTS_A_MINUTE)
         self._alerts = LogThrottle(_ALERT_SECONDS)
         self._connected: bool | None = None
+        self._outage: tuple[float, str] | None = None  # when it began, and the latest reason
         self._pause = 0.0  # before the latest attempt to reconnect
         self._stop_signal = open(os.eventfd(0), "wb", buffering=0)  # noqa: SIM115
         context.on_stop(lambda: os.eventfd_write(self._stop_signal.fileno(), 1))
@@ -77,6 +79,8 @@ class Feed:
         """Send a heartbeat, and raise Stopped on a stop. Call it at least twice a second."""
         self.context.beat()
         self.on_tick()
+        if self._outage and time.monotonic() - self._outage[0] >= _OUTAGE_SECONDS:
+            self.failures.missing(self._outage[1], is_awaited=False)
         if unreported := self._reports.take_suppressed(time.monotonic()):
             log.warning("%d more bad inputs in that minute were only counted", unreported)
         if self.context.stopping.is_set():
@@ -205,19 +209,16 @@ class Feed:
             self.board.declare(pattern, history=fitting)
 
     def connected(self, state: bool, news: str) -> None:
-        """Publish whether the source is connected, and log each change once.
-
-        The capture is failing once it has been cut off for a while.
-        """
+        """Publish whether the source is connected, and log each change once."""
         if state:
-            self._pause = 0.0
+            self._pause, self._outage = 0.0, None
+            self.failures.found()
+        else:
+            self._outage = self._outage[0] if self._outage else time.monotonic(), news
         if state != self._connected:
-            self.failures.end()
             self._connected = state
             self.board.set(f"shoal.capture.{self.name}.connected", state, ephemeral=True)
             log.log(logging.INFO if state else logging.WARNING, "%s", news)
-        if not state:
-            self.failures.add_connection(news)
 
     def wait_to_reconnect(self, why: str, first_pause: float) -> None:
         """Report a failed connection, and sleep. The pause doubles until one succeeds."""

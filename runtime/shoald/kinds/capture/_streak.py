@@ -13,7 +13,6 @@ _MANY_INPUTS = 100
 _FEW_INPUTS = 5
 _MANY_RUNS = 3
 _LONG_SECONDS = 60.0
-_OUTAGE_SECONDS = 15.0  # longer than a broker's restart
 
 
 class FailureStreak:
@@ -28,7 +27,10 @@ class FailureStreak:
 
     def add_input(self, why: str) -> None:
         """A line, a row or a message could not be read."""
-        is_long = self._add() >= _LONG_SECONDS
+        self._count += 1
+        if self._count == 1:
+            self._began = time.monotonic()
+        is_long = time.monotonic() - self._began >= _LONG_SECONDS
         if self._count >= (_FEW_INPUTS if is_long else _MANY_INPUTS):
             self._fail(f"none of its last {self._count} inputs could be read: {why}")
 
@@ -38,18 +40,6 @@ class FailureStreak:
         if self._count >= _MANY_RUNS or self._count * period >= _LONG_SECONDS:
             self._fail(f"it gives no reading: {why}")
 
-    def add_connection(self, why: str) -> None:
-        """A broker or a camera could not be reached."""
-        if self._add() >= _OUTAGE_SECONDS:
-            self._fail(why)
-
-    def _add(self) -> float:
-        """Returns how long the streak has lasted."""
-        self._count += 1
-        if self._count == 1:
-            self._began = time.monotonic()
-        return time.monotonic() - self._began
-
     def end(self) -> None:
         self._count = 0
         if self._is_failing:
@@ -58,7 +48,7 @@ class FailureStreak:
                 self._is_failing = False
 
     def missing(self, why: str, is_awaited: bool) -> None:
-        """Its file is not there. Only `found` ends that, as a rotation may still give lines."""
+        """Its source is not there. Only `found` ends that, as a rotation may still give lines."""
         if not self._is_missing:
             self._is_missing = self._show(missing_key(self._name), why, is_awaited=is_awaited)
             self._alert(why, "missing")

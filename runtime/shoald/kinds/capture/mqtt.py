@@ -216,6 +216,7 @@ class _Subscriber:
         self._broker = f"the broker at {spec.host}:{self._port}"
         self._is_v5 = True
         self._is_version_accepted = False
+        self._refusal: str | None = None  # of the latest connection
         self._last_request: int | None = None
 
     def run(self) -> None:
@@ -225,7 +226,7 @@ class _Subscriber:
                 self._connect(client)
                 while not client.loop(0):  # it returns an error code, or 0
                     self._wait(client)
-                news = f"lost {self._broker}"
+                news = self._refusal or f"lost {self._broker}"
                 self._is_v5 = self._is_version_accepted or not self._is_v5
             except OSError as error:
                 news = f"cannot reach {self._broker}: {error.strerror or error}"
@@ -265,7 +266,7 @@ class _Subscriber:
             is_dry = self._feed.context.dry_run
             lasting = _properties("CONNECT", SessionExpiryInterval=0 if is_dry else _NEVER_EXPIRES)
             session = {"clean_start": is_dry, "properties": lasting}
-        self._is_version_accepted = False
+        self._is_version_accepted, self._refusal = False, None
         self._topics.heard.clear()
         client.connect(self._spec.host, self._port, _KEEPALIVE_SECONDS, **session)
 
@@ -285,7 +286,7 @@ class _Subscriber:
         topics = self._spec.topics
         if reason.is_failure:
             if self._is_version_accepted:
-                self._feed.connected(False, f"{self._broker} refused us: {reason}; trying again")
+                self._refusal = f"{self._broker} refused us: {reason}"
         elif self._is_v5 and getattr(offers, "SubscriptionIdentifierAvailable", True):
             if flags.session_present and self._notes.is_first_start:
                 client.unsubscribe(list(topics))  # mosquitto would keep their older options
