@@ -107,9 +107,10 @@ def test_the_last_ten_thousand_ids_are_remembered_and_not_many_more(generator, b
     assert ids(running)[-2:] == [10_299, 0]
 
 
-def test_an_event_with_no_id_is_kept_and_raises_an_alert(generator):
-    running = generator("def read(): yield from [{'ID': 1}] * 2", 'unique = "id"')
-    running.expect([{"ID": 1}] * 2)
+def test_an_event_with_no_id_is_known_by_its_value_and_raises_an_alert(generator):
+    events = [{"ID": 1}, {"id": "", "n": 1}, {"id": "", "n": 2}, {"id": None}]
+    running = generator(f"def read(): yield from {events} * 2 + [{{'id': 0}}]", 'unique = "id"')
+    running.expect([*events, {"id": 0}])
     assert 'a dict has no "id"' in running.alerts()[0]
 
 

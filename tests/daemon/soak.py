@@ -37,9 +37,16 @@ from tests.support import eventually
 
 APP = Path(__file__).with_name("soaked")
 EXPENDABLE = ["process.detector", "capture.clock"]
+SPARE = re.compile(r"executor/([2-9]|\d\d+)|python|date|true")
 JUDGED_FROM_SECONDS = 600
 SLACK = 1.01
-NOISE = {"MiB": 1.0, "descriptors": 4, "threads": 2, "keys": 100}  # allowed on top of SLACK
+NOISE = {
+    "MiB": 1.0,
+    "descriptors": 4,
+    "threads": 2,
+    "keys": 100,
+    "processes": 4,
+}  # allowed on top of SLACK
 JOURNAL = "state journal.db"
 JOURNAL_FULL_MINUTES = 62  # the tasks of actions are remembered for an hour, and then pruned
 PRUNED_WITHIN_SECONDS = 180
@@ -47,23 +54,26 @@ CUT_SHORT = "restart failed: worker executor/# died"  # a command is not retried
 MIB = 2**20
 
 
+def lasting_processes(daemon):
+    """Each by its name. Spare workers and commands come and go, so they are only counted."""
+    supervisor = psutil.Process(daemon.process.pid)
+    for process in supervisor, *supervisor.children(recursive=True):
+        with suppress(psutil.Error):
+            name = "supervisor" if process is supervisor else process.name()
+            if name not in EXPENDABLE and not SPARE.fullmatch(name):
+                yield name, process
+
+
 def measures(daemon, hive):
     """Each is (what, unit): amount. Memory is anonymous pages, so the board is apart."""
     found = Counter()
-    supervisor = psutil.Process(daemon.process.pid)
-    families = {"supervisor": [supervisor, *supervisor.children()]}
-    for name, record in daemon.processes().items():
-        with suppress(psutil.Error):
-            if record["pid"] and name not in EXPENDABLE:
-                child = psutil.Process(record["pid"])
-                families[name] = [child, *child.children()]
-    for name, family in families.items():
-        for process in family:
-            with suppress(psutil.Error, OSError, TypeError):  # it has just ended
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                found[name, "MiB"] += int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024
-                found[name, "descriptors"] += process.num_fds()
-                found[name, "threads"] += process.num_threads()
+    for name, process in lasting_processes(daemon):
+        with suppress(psutil.Error, OSError, TypeError):  # it has just ended
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            found[name, "MiB"] += int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024
+            found[name, "descriptors"] += process.num_fds()
+            found[name, "threads"] += process.num_threads()
+    found["daemon", "processes"] = len(psutil.Process(daemon.process.pid).children(recursive=True))
     stats = daemon.board.stats(keys=False)
     found["board", "keys"] = stats["key_count"]
     found["board", "MiB"] = stats["memory"]["used"] / MIB

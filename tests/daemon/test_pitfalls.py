@@ -59,7 +59,7 @@ def digest(at):
         (FIX + rule("x", action="fix"), "add repeat", FIX + rule("x", action="fix", repeat="5m")),
         (
             FIX + rule("x", action="fix", repeat="5m", resolved="page"),
-            "never told: add escalate",
+            "never told: in place of `exhausted`",
             FIX + rule("x", action="fix", repeat="5m", resolved="page") + ESCALATE,
         ),
         (

@@ -7,6 +7,7 @@ from pathlib import Path
 from shoal.board import decode, encode
 from shoal.decide.engine import Engine
 from shoal.decide.prompt import Answer
+from shoal.decide.resumed import CapturesResumed
 from shoal.decide.saved_state import persistent
 from shoald.config import parse
 from shoald.pipeline import Pipeline
@@ -56,8 +57,8 @@ class Driver:
         self.decisions, self.errors = [], []
         self.restart()
 
-    def restart(self, text=None, after=0):
-        """A new process, `after` seconds later, perhaps with a new config."""
+    def restart(self, text=None, after=0, captures=()):
+        """A new process, `after` seconds later, perhaps with a new config or new `captures`."""
         self.config = config_of(text) if text else self.config
         self.now += after
         saved = {name: decode(value) for name, value in self.stored.items()}
@@ -68,6 +69,7 @@ class Driver:
             saved,
             on_error=lambda *error: self.errors.append(error),
         )
+        self.engine.resumed = CapturesResumed(self.start + self.now, frozenset(captures))
         self.engine.start(self.board.values(), restored=self.board)
         self.commit()
 

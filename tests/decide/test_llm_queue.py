@@ -215,3 +215,13 @@ def test_the_model_sees_a_trigger_that_the_condition_does_not_read_and_its_neste
     seen = json.loads(next(iter(run.calls.values())).text)["observed"]
     assert seen["values"] == {"x": {"tags": [2]}}
     assert [value for _, value in seen["recent_values"]["x"]] == [{"tags": [2]}, {"tags": [1]}]
+
+
+def test_a_call_that_was_under_way_when_the_breaker_opened_is_no_trial():
+    run = Driver(EVENTS)
+    for value in "abcd":
+        run.set(0, x=value)
+    for _ in range(4):
+        run.reply(1, "500")
+    assert not run.set(59, x="e").calls
+    assert run.set(62, x="f").calls

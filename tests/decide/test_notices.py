@@ -242,7 +242,7 @@ def test_a_page_that_its_limit_held_is_in_the_digest_unless_a_person_was_told(in
 def test_the_digest_leaves_out_a_restart_that_escalated_and_dates_a_page_by_its_firing():
     run = restarts(DIGEST + rule("y", "late", "page")).set(50 * MINUTE, x=False)
     run.set(NIGHT, y=True).set(NIGHT + HOUR, y=False).until(DAY)
-    assert re.fullmatch(r"1 notice was held\n\w+ 00:00 late", run.messages[-1])
+    assert re.fullmatch(r"1 notice was held\n\w+ 00:00 late \(over at 01:00\)", run.messages[-1])
 
 
 @pytest.mark.parametrize("action", ["page", BOTH])

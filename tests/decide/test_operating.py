@@ -261,3 +261,50 @@ def test_a_trigger_fires_for_an_event_that_has_no_value_of_by():
 def test_a_window_counts_no_event_that_has_no_value_of_by():
     run = Driver(rule('count_over(m, "1m") > 0', trigger="m", by='m["ip"]'))
     assert [each["key"] for each in run.set(0, m={"ip": "a"}).set(1, m={}).records()] == ["a"]
+
+
+@pytest.mark.parametrize("event", [{}, {"text": None}, {"text": "a lamp"}])
+def test_unless_takes_every_event_that_the_other_rule_does_not(event):
+    text = rule('matches(m["text"], "gun")', "urgent", trigger="m")
+    run = Driver(text + rule("true", "rest", trigger="m", unless=["urgent"]))
+    run.set(10, m={"text": "a gun"}).set(11, m=event)
+    assert [each["rule"] for each in run.records("act")] == ["urgent", "rest"]
+
+
+def test_a_value_that_was_never_written_can_be_missed_by_a_rule_of_its_own():
+    text = rule('count_over(log["host"] == "db1", "5m") == 0', for_="5m")
+    assert Driver(text).until(HOUR).acts == [5 * MINUTE]
+
+
+def test_the_digest_says_when_a_trouble_was_over():
+    run = Driver(rule("x", "mains", "desk") + DESK).set(8 * HOUR, x=True).set(9 * HOUR, x=False)
+    assert run.until(DAY).messages[-1].endswith("Mon 20:00 mains (over at 21:00)")
+
+
+@pytest.mark.parametrize("action", ["fix", ["note", "fix"]])
+def test_an_escalation_with_no_after_comes_at_the_limit(action):
+    text = '[action.fix]\nkind = "log"\nlimit = "3/1h"\n'
+    text += rule("x", action=action, repeat="5m", resolved="page", urgent=True)
+    run = Driver(text + 'escalate = { action = "page" }\n').set(0, x=True).set(MINUTE, x=False)
+    run.set(10 * MINUTE, x=True).until(12 * MINUTE).restart()
+    run.set(3 * HOUR, x=False)
+    pages = [each for each in run.records() if each["action"] == "page"]
+    assert [(run.time_of(each), each["message"]) for each in pages] == [
+        (20 * MINUTE, "Still firing: r"),
+        (3 * HOUR, "Resolved: r"),
+    ]
+    with pytest.raises(ConfigError, match="after: is required"):
+        config_of(rule("x") + 'escalate = { action = "page" }\n')
+
+
+@pytest.mark.parametrize("split", [{}, {"by": 'log["host"]'}, {"action": ["note", "other"]}])
+@pytest.mark.parametrize(
+    ("captures", "comes_back", "heard"),
+    [({"log"}, True, set()), ({"log"}, False, {105}), (set(), True, {20})],
+)
+def test_a_source_is_not_silent_because_the_daemon_was_stopped(split, captures, comes_back, heard):
+    run = Driver(rule("age(log) >= 10", **split)).set(10, log={"host": "a"})
+    run.restart(after=90, captures=captures)
+    if comes_back:
+        run.set(101, log={"host": "a"})
+    assert set(run.until(110).acts) == heard

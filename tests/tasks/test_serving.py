@@ -133,7 +133,7 @@ def test_a_worker_shows_itself_only_after_its_initializer(bus, working, handler)
     assert seen == [[]]
 
 
-def test_a_retried_item_runs_alone_and_keeps_its_place(bus, working):
+def test_a_retried_item_runs_apart_from_new_ones_and_keeps_its_place(bus, working):
     batches = []
 
     @bus.task(batch=4)
@@ -148,6 +148,29 @@ def test_a_retried_item_runs_alone_and_keeps_its_place(bus, working):
     working([note], concurrency=1)
     assert others[-1].result(20) == "b"
     assert batches == [["urgent"], ["retried"], ["a", "b"]]
+
+
+@pytest.mark.parametrize(
+    ("attempts", "deaths", "sizes"), [(3, 1, [3]), (2, 1, [1] * 3), (9, 2, [1] * 3)]
+)
+def test_a_dead_workers_batch_runs_whole_once_more_unless_that_is_its_last_chance(
+    bus, working, no_backoff, attempts, deaths, sizes
+):
+    batches = []
+
+    @bus.task(batch=4, attempts=attempts)
+    def note(items: list[int]) -> list[int]:
+        batches.append(len(items))
+        return items
+
+    calls = note.map(range(3))
+    for _ in range(deaths):
+        leases = [bus.claim("dead", ["note"], timeout=20) for _ in calls]
+        for lease in leases:
+            lease.fail("its worker died")
+    eventually(lambda: all(each.status().state == "ready" for each in calls))
+    working([note], concurrency=1)
+    assert (calls.result(20), batches) == ([0, 1, 2], sizes)
 
 
 def test_an_async_batch_is_cancelled_with_its_last_task(bus, working):
@@ -192,4 +215,5 @@ def test_the_example_labels_its_answers_and_follows_new_weights(tmp_path, board_
         assert run_client()[0] == "200 Embedding(weights='ones', vector=[3.0])"
     assert [line.split()[0] for line in lines[:4]] == ["200", "200", "422", "200"]
     assert lines[0] == lines[1] != lines[3] and label in lines[0]
-    assert lines[5] == "b.txt failed: the text is empty" and label in lines[4] and label in lines[6]
+    assert lines[4] == "2 comparable embeddings"
+    assert lines[6] == "b.txt failed: the text is empty" and label in lines[5] and label in lines[7]

@@ -63,10 +63,11 @@ def of_governor(config: Config) -> Iterator[str]:
 
 def _of_exhausted(rule: Rule, config: Config) -> Iterator[str]:
     for name in rule.action_names:
-        exhausted = config.action[name].exhausted
+        at_limit = rule.escalate.action if rule.escalate and not rule.escalate.after else None
+        exhausted = config.action[name].exhausted or (config.action[name].limit and at_limit)
         if not exhausted or config.action[name].disturbs or rule.on == "each":
             continue
-        if not (rule.repeat or rule.escalate):
+        if not (rule.repeat or (rule.escalate and not at_limit)):
             yield (
                 f"{name} runs once in a firing, so if that does not help, its limit is not reached "
                 f'and {exhausted} never runs: add repeat = "5m"'
@@ -75,8 +76,8 @@ def _of_exhausted(rule: Rule, config: Config) -> Iterator[str]:
         if exhausted in rule.resolved_names and not is_told:
             yield (
                 f'{exhausted} hears "Resolved" after each {name} that helps, of which it was never '
-                f'told: add escalate = {{ after = "15m", action = "{exhausted}" }}, and it hears '
-                "only the end of what escalated"
+                "told: in place of `exhausted`, give the rule "
+                f'escalate = {{ action = "{exhausted}" }}'
             )
 
 

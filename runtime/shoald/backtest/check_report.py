@@ -139,8 +139,11 @@ def _follow_ups(rule: Rule, config: Config) -> Iterator[str]:
         wait = format_duration(rule.group)
         yield f"waits {wait}, and sends one notice for all the instances that {what} in that time"
     if escalate := rule.escalate:
-        after, action = format_duration(escalate.after), config.action[escalate.action]
-        yield f"escalates to {escalate.action} {after} after its first notice, unless acknowledged"
+        after, action = escalate.after, config.action[escalate.action]
+        when = (
+            f"{format_duration(after)} after its first notice" if after else "at its action's limit"
+        )
+        yield f"escalates to {escalate.action} {when}, unless acknowledged"
         holds = [f"the limit of {escalate.action}, {action.limit}"] if action.limit else []
         if action.disturbs:
             governor = config.governor

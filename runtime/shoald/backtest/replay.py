@@ -248,7 +248,8 @@ class Backtest:
         else:
             engine.failed(record | {"ending": state}, name)
             occasion = action_keys.occasion(name, record["rule"], record["message"])
-            message = f"{name} was not approved{occasion}"
+            what = "was denied" if state == "denied" else "was not approved in time"
+            message = f"{name} {what}{occasion}"
             ending = {"id": record["id"], "message": message} | _event_of(decision)
             key = approval_keys.ENDED + name
             engine.apply([(key, ending, next(self._versions), engine.clock.now, "set", 0)])

@@ -22,6 +22,9 @@ from shoald.cli._options import (
 def status(board_name: str | None, as_json: bool) -> None:
     """Show a daemon's processes, workers, nodes, counters, latencies and swarm.
 
+    An attempt at a task counts against the success rate if it `failed`, met its `timeout` or its
+    deadline, or `lapsed` because its worker died. A `dropped` task ended while it was waiting.
+
     The exit status is 0 whatever the daemon's health: a probe should read the field `health` of
     --json, or /healthz. The other fields of --json are:
 

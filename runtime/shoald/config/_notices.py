@@ -30,6 +30,9 @@ def errors(rule: Rule, config: Config) -> Iterator[tuple[str, str]]:
                 yield field, f'lists "{name}" twice'
     if len(rule.action_names) > 1 and rule.actions:
         yield "actions", "has the model choose one action, so `action` cannot be a list"
+    has_limit = any(config.action[name].limit for name in rule.action_names)
+    if rule.escalate and not (rule.escalate.after or has_limit):
+        yield "escalate.after", "is required, unless the rule's action has a `limit`"
     if not rule.group:
         return
     if not (rule.for_each or rule.by):

@@ -17,6 +17,7 @@ from shoal.board import Change, Watch
 from shoal.decide.engine import Engine, Write
 from shoal.decide.notice import Decision, size_of
 from shoal.decide.prompt import Answer
+from shoal.decide.resumed import CapturesResumed
 from shoal.decide.saved_state import CLOCK, FORMAT, VOLATILE, persistent
 from shoal.errors import BoardFull
 from shoal.throttle import LogThrottle
@@ -28,7 +29,7 @@ from shoald.decision._sender import ATTACHMENT_PATIENCE_SECONDS, NO_ATTACHMENTS,
 from shoald.decision._starting_point import StartingPoint
 from shoald.decision._state_file import RuleStateFile
 from shoald.pipeline.settings import RuleSettings
-from shoald.process import rule_keys
+from shoald.process import keys, rule_keys
 from shoald.process.context import Context
 from shoald.process.restored_writes import is_restored
 from shoald.process.steady_clock import MACHINE_TIME, TimeSource
@@ -96,6 +97,8 @@ class RuleLoop:
             steady.skew,
             budget.state,
         )
+        if daemon := self._board.get(keys.DAEMON):
+            self._engine.resumed = CapturesResumed(steady.of(daemon["started"]), settings.captures)
         self._writes[rule_keys.STEADY_CLOCK] = steady.state
         self._writes[rule_keys.FORMAT] = FORMAT
         self._writes[rule_keys.POLICY] = [msgspec.json.encode(policy), settings.timezone]

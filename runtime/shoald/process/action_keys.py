@@ -26,9 +26,10 @@ Record = dict[str, Any]
 
 def occasion(action: str, rule: str, message: str) -> str:
     """What a run was for, to follow the news that it failed. It says no name twice."""
-    if message != rule:
-        return f" (for {rule}: {message})"
-    return "" if rule == action else f" (for {rule})"
+    if message == rule == action:
+        return ""
+    is_named = message == rule or message.startswith(f"{rule}:")
+    return f" (for {message})" if is_named else f" (for {rule}: {message})"
 
 
 def failing_actions(board: Board) -> dict[str, Record]:

@@ -31,6 +31,7 @@ class _Topic(Struct, array_like=True):
     message: str
     counts: dict[str, int] = {}  # by action, since one event may be held for several
     is_still_held: bool = False
+    cleared: float | None = None  # when the latest one's firing ended
 
 
 class _Tally(Struct, array_like=True):
@@ -41,6 +42,7 @@ class _Tally(Struct, array_like=True):
         if old := self.topics.get(topic):
             if new.time >= old.time:
                 old.time, old.message, old.is_still_held = new.time, new.message, new.is_still_held
+                old.cleared = new.cleared
             _add_counts(old.counts, new.counts)
         elif self._has_room(new.rule):
             self.topics[topic] = new
@@ -104,10 +106,17 @@ class DailyDigest:
         self.retry()
 
     def add(
-        self, rule: str, topic: str, message: str, action: str, count: int, time: float
+        self,
+        rule: str,
+        topic: str,
+        message: str,
+        action: str,
+        count: int,
+        time: float,
+        has_cleared: bool,
     ) -> None:
-        text = abridged(message, LINE_CHARACTERS)
-        self._lost.add(topic or rule, _Topic(rule, time, text, {action: count}))
+        text, cleared = abridged(message, LINE_CHARACTERS), self._clock.now if has_cleared else None
+        self._lost.add(topic or rule, _Topic(rule, time, text, {action: count}, False, cleared))
         self._save_lost()
 
     def retry(self) -> None:
@@ -223,15 +232,13 @@ class DailyDigest:
 
     def _line(self, topic: _Topic) -> str:
         text, count = " ".join(topic.message.split()), max(topic.counts.values())
-        text = (
-            text
-            if text.startswith((topic.rule, RESOLVED + topic.rule))
-            else f"{topic.rule}: {text}"
-        )
+        if not ("/" in topic.rule or text.startswith((topic.rule, RESOLVED + topic.rule))):
+            text = f"{topic.rule}: {text}"  # Shoal's own rules have a slash, and say what they mean
         notes = [f"{count:,} times"] * (count > 1) + ["still firing"] * topic.is_still_held
-        return f"{self._clock.local(topic.time):%a %R} {text}" + f" ({', '.join(notes)})" * bool(
-            notes
-        )
+        if topic.cleared is not None:
+            notes.append(f"over at {self._clock.local(topic.cleared):%R}")
+        line = f"{self._clock.local(topic.time):%a %R} {text}"
+        return f"{line} ({', '.join(notes)})" if notes else line
 
     def _save_lost(self) -> None:
         self._saved.put("digest lost", lambda: to_builtins(self._lost))

@@ -28,15 +28,21 @@ class Escalations:
         self._notifier, self._actions, self._clock = notifier, policy.actions, clock
 
     def begin(self, instance: RuleInstance, sent: Firing, action: str) -> None:
-        """The wait begins with the first notice that a person could answer, or else with any."""
+        """The wait begins with the first notice that a person could answer, or else with any.
+
+        With no `after` there is no wait, and it is the action's `limit` that sets it off.
+        """
         firing, settings, now = instance.firing, instance.rule.escalate, self._clock.present
         if not (firing and settings) or firing.escalation or firing.acknowledged:
             return
-        if self._actions[action].disturbs or not instance.compiled.disturbs or not firing.parts:
+        is_first = self._actions[action].disturbs or not (
+            instance.compiled.disturbs and firing.parts
+        )
+        if is_first if settings.after else sent.waiting == "limit":
             firing.escalation = Firing(
                 now, None, topic=sent.topic, message=sent.sent or sent.message
             )
-            self._notifier.wait(instance, firing.escalation, None, now + settings.after)
+            self._notifier.wait(instance, firing.escalation, None, now + (settings.after or 0.0))
 
     def adopt(self, instance: RuleInstance, firing: Firing) -> None:
         """A reload may have added, changed or removed `escalate`."""
@@ -47,10 +53,10 @@ class Escalations:
             firing.escalation = None
             instance.save_firing()
         elif part and settings and part.due is not None and not part.waiting:
-            part.due = part.since + settings.after
+            part.due = part.since + (settings.after or 0.0)
         elif settings:
             for name, each in firing.named_parts():
-                if each.sent is not None:
+                if each.sent is not None or not settings.after:
                     self.begin(instance, each, action_of(instance.compiled, name))
 
     def set_timer(self, instance: RuleInstance) -> None:
@@ -69,10 +75,11 @@ class Escalations:
         notice = notifier.composer.compose_later(instance, ESCALATION, part)
         if not notifier.is_held(notice, part.verdict) and notifier.inhibit(notice, instance):
             return
-        message, after = part.message, format_duration(settings.after)
+        message, reason = part.message, "its action has reached its limit"
+        if settings.after:
+            reason = f"nobody acknowledged it within {format_duration(settings.after)}"
         if not instance.rule.group:  # a group says it once for all
             notice.message = escalated(instance.compiled, notice.message)
-        reason = f"nobody acknowledged it within {after}"
         notifier.act(notice, instance, Verdict(settings.action, notice.score, reason))
         if part.waiting:
             part.message = message

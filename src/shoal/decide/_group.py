@@ -231,6 +231,7 @@ class NoticeGroups:
                     action,
                     held.by,
                     line.count,
+                    has_cleared=self._compiled[group.rule].rule.on != "each",
                 )
             if group.overflow:
                 lose(group.topic, f"more of {group.rule}", action, held.by, group.overflow)

@@ -91,6 +91,7 @@ class Limiter:
         held_by: Wait,
         count: int = 1,
         since: float | None = None,
+        has_cleared: bool = False,
     ) -> None:
         """A notice held `since` then will never go out. It has no `message` if someone was told."""
         actions, digest = self._policy.actions, self._policy.governor.digest
@@ -98,7 +99,8 @@ class Limiter:
         if held_by == "governor" and not (digest and actions[digest.action].recipient == recipient):
             self.governor.lost(recipient, {rule: count})  # for their next notice to mention
         if self.digest and message is not None:
-            self.digest.add(rule, topic, message, action, count, since or self._clock.now)
+            time = since or self._clock.now
+            self.digest.add(rule, topic, message, action, count, time, has_cleared)
 
     def deliver(self, notice: Notice, verdict: Verdict) -> dict[str, Any]:
         """Record the notice and run its action, whatever the limits say."""

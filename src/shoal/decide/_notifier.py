@@ -231,7 +231,8 @@ class Notifier:
             firing.exhausted = held.exhausted
         self.wait(instance, firing, held.by, held.until)
         # A remedy that may not run again leaves the trouble as it is, with nobody told.
-        if instance.rule.escalate and not self._policy.actions[action].disturbs:
+        escalate = instance.rule.escalate
+        if escalate and not (escalate.after and self._policy.actions[action].disturbs):
             self.escalations.begin(instance, firing, action)
 
     def hold(
@@ -262,7 +263,15 @@ class Notifier:
                 is_told = part.is_hold_told or (has_escalated and not actions[action].disturbs)
                 message = None if is_told else part.message or rule.name
                 since = part.since if part.sent is None else None  # a reminder's is not kept
-                self.limiter.lose(rule.name, part.topic, message, action, part.waiting, since=since)
+                self.limiter.lose(
+                    rule.name,
+                    part.topic,
+                    message,
+                    action,
+                    part.waiting,
+                    since=since,
+                    has_cleared=True,
+                )
             elif part.waiting == "group":
                 self.groups.cleared(instance, part)
         if not rule.resolved or not (told := told_actions(instance.compiled, firing)):

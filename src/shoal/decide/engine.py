@@ -25,6 +25,7 @@ from shoal.decide.governor import ANNOYANCE
 from shoal.decide.instance import QUIET, Firing, RuleInstance, load_instances
 from shoal.decide.notice import Decision
 from shoal.decide.policy import Policy
+from shoal.decide.resumed import CapturesResumed
 from shoal.decide.saved_state import CLOCK, VOLATILE, WALL, SavedState
 from shoal.decide.schedule import ScheduleTimer
 from shoal.decide.scope import INTERACTION, UNKNOWN
@@ -73,6 +74,7 @@ class Engine:
             policy, self.rules, self.clock, self.saved, self.cache, epoch, serial, on_error
         )
         self.notifier.started = now
+        self.resumed = CapturesResumed(-inf, frozenset())
         self.llm_queue = self.notifier.judge.llm_queue
         self.notifier.governor.mode.needs_hook = self.cache.use(FEEDBACK).needs_hook = True
         self._heartbeat_rules = [
@@ -438,10 +440,18 @@ class Engine:
         if firing and not instance.firing:
             self._on_cleared(instance, firing, cause)
         wake = clock.wake  # before `notify`, which reads the message's functions too
-        if is_due:
+        if is_due and not (cause is None and self._awaits_captures(instance)):
             self.notifier.notify(instance, cause)
         if wake < instance.timer.due and not instance.is_each:
             clock.set(instance.timer, wake)
+
+    def _awaits_captures(self, instance: RuleInstance) -> bool:
+        """Put off a notice that may be due only because nothing was reading its source."""
+        firing, until = instance.firing, self.resumed.doubts_until(instance)
+        if not firing or until <= self.clock.now:
+            return False
+        self.notifier.wait(instance, firing, None, until)
+        return True
 
     def _on_cleared(self, instance: RuleInstance, firing: Firing, cause: CachedKey | None) -> None:
         self._retry_held(instance.compiled.inhibits, "rule")

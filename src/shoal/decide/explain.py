@@ -135,8 +135,11 @@ def _firing(engine: Engine, instance: RuleInstance, firing: Firing, topic: str) 
         who, at = firing.acknowledged
         why.append(f"{who} acknowledged it {format_duration(now - at)} ago")
     elif rule.escalate and not firing.escalation:
-        after = format_duration(rule.escalate.after)
-        why.append(f"it will escalate to {rule.escalate.action} {after} after somebody is told")
+        after = rule.escalate.after
+        when = (
+            f"{format_duration(after)} after somebody is told" if after else "at its action's limit"
+        )
+        why.append(f"it will escalate to {rule.escalate.action} {when}")
     for name, part in firing.named_parts():
         title = "escalation: " if name == ESCALATION else f"{name}: " if name else ""
         why += [title + line for line in _progress(engine, instance, name, part, topic)]

@@ -228,7 +228,8 @@ class LlmQueue:
     def _update_breaker(self, result: Answer | str) -> None:
         if isinstance(result, Answer):
             self._failures = 0
-        else:
+        elif not self.is_breaker_open or self._clock.present >= self._paused_until:
+            # Otherwise the call began before the breaker opened, and was no trial.
             self._failures, self._failure = self._failures + 1, result
             trials = min(self._failures - BREAKER_FAILURES, 10)
             self._paused_until = self._clock.present + min(_LONGEST_PAUSE, _FIRST_PAUSE * 2**trials)

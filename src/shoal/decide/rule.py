@@ -27,8 +27,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 class Escalation(Settings, frozen=True, kw_only=True):
     """Whom to tell of a firing that nobody has acknowledged."""
 
-    after: Period
-    """The time from the first notice.
+    after: Period | None = None
+    """The time from the first notice. Default: when the rule's action is held by its `limit`.
 
     The time begins when a notice really goes out, so a held page does not start it. With a list
     of actions, it begins with the first that disturbs. If none does, as with a restart, it also
@@ -152,6 +152,9 @@ class Rule(Settings, frozen=True, kw_only=True):
     Rules with the same `by` see each other value by value in `unless` and `firing`. Editing `by`
     starts the rule afresh.
 
+    A value that has never been written has no instance. To hear that one is missing from the start,
+    give it a rule of its own, as in `'count_over(log["host"] == "db1", "5m") == 0'`.
+
     Until some write has had a value, `shoal why` warns of those that had none. They raise an alert
     after 100, after 5 over a minute or more, or at once if the field seems to be misspelt.
 
@@ -169,6 +172,9 @@ class Rule(Settings, frozen=True, kw_only=True):
     """The keys whose writes fire it, while other keys only guard it.
 
     It implies `on = "each"`. With `for_each`, `"it"` may stand for the instance's key.
+
+    For the events that another rule with that `trigger` does not take, name it in `unless`. Unlike
+    `not` before its condition, that also covers those for which it is unknown or fails.
     """
     schedule: str | None = None
     """When it fires, in cron's five fields and the config's zone.
@@ -287,8 +293,8 @@ class Rule(Settings, frozen=True, kw_only=True):
     resolved: str | tuple[str, ...] | None = None
     """The actions to run when it clears.
 
-    Nobody is told that a trouble is over unless they were told of it. So an action that is also in
-    `action` or `escalate` runs only if it ran for this firing, perhaps as another's `exhausted`. If
+    An action that is also in `action` or `escalate` runs only if it ran for this firing, so that
+    nobody hears the end of what they were never told. Any other runs for every firing. But if
     the rule has actions that disturb and all of them were held, no other action that disturbs runs
     either. A resolved notice that is due passes the governor's limits, every mute, and quiet hours,
     unless a `digest` at their end can carry it.

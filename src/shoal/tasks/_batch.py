@@ -38,10 +38,9 @@ class BatchCollector:
     ) -> Waits[list[RunningTask]]:
         """The rest of a batch, which shares its first task's slot. Other slots wait meanwhile.
 
-        A task that has used an attempt runs alone: it may be the one that killed or hung its batch.
         This leaves the worker's info with only the batch's kind.
         """
-        if first.task.attempt > 1:
+        if _runs_alone(first):
             return []
         deadline = time.monotonic() + function.wait
         others: list[RunningTask] = []
@@ -50,7 +49,7 @@ class BatchCollector:
                 left = max(0.0, deadline - time.monotonic())
                 if not (lease := (yield from self._claim(first.task.kind, left))):
                     break
-                if lease.task.attempt > 1:
+                if _runs_alone(lease) or lease.task.attempt != first.task.attempt:
                     lease._put_back()
                     break
                 now = time.monotonic()
@@ -74,6 +73,15 @@ class BatchCollector:
         finally:
             self._info.running += lease is None
         return lease
+
+
+def _runs_alone(lease: Lease) -> bool:
+    """A task that has used an attempt may be the one that killed or hung its batch.
+
+    More often it is not, so second attempts are batched with each other, unless they are the last.
+    """
+    attempt = lease.task.attempt
+    return attempt > 2 or attempt == 2 == lease._record.attempts
 
 
 def call_batch(

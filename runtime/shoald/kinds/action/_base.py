@@ -236,11 +236,11 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     to 100,000 values are counted at a time, and a run with a further one is held.
     """
     exhausted: str | None = None
-    """An action to run once when `limit` is passed.
+    """An action to run in its place when `limit` is passed.
 
-    It runs again for a firing that is held, if that began after its last run. The events of an
-    `each` rule share one run. With `limit_by`, each value counts apart. A function that takes the
-    event is run for every event that is held.
+    A function that takes the event is run for every event that is held. Any other action runs once,
+    and again only for a held firing that began after that: the events of an `each` rule share one
+    run. With `limit_by`, each value counts apart.
 
     It is guarded like any other notice: make the rule `urgent` if it must page in quiet hours.
     """

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from itertools import chain
 from threading import RLock
 
+from shoal.board import encode
 from shoald.kinds.capture._backpressure import Pacer
 from shoald.kinds.capture._bookmark import Bookmark
 from shoald.kinds.capture._feed import Feed
@@ -16,9 +17,15 @@ _PAGE_IDS = 100  # ids are stored in pages, so that an event rewrites only the l
 _PAGES = 100  # the full ones that are kept
 
 
-def id_in(value: object, field: str) -> str | None:
+def _id_in(value: object, field: str) -> str:
     id = value.get(field) if isinstance(value, Mapping) else getattr(value, field, None)
-    return None if id is None else str(id)
+    return "" if id is None else str(id)
+
+
+def digest_of(value: object, field: str) -> str:
+    """Of its id, or of the whole value if that is missing or empty."""
+    data = _id_in(value, field).encode(errors="surrogatepass") or b"\xff" + encode(value)
+    return blake2b(data, digest_size=8).hexdigest()
 
 
 class SeenIds(Bookmark):
@@ -33,17 +40,13 @@ class SeenIds(Bookmark):
         self.move(self._pages)
 
     def write_if_new(self, pacer: Pacer, value: object) -> bool:
-        """A value that has no id is reported, and written all the same."""
         feed, field = self._feed, self._field
-        if (id := id_in(value, field)) is None:
-            why = f'a {type(value).__name__} has no "{field}", so a repeat of it would go unnoticed'
+        if (digest := digest_of(value, field)) in self._seen:
+            return False
+        if not _id_in(value, field):
+            why = f'a {type(value).__name__} has no "{field}", so only an exact copy is a repeat'
             feed.bad(why)
             feed.alert(why, lasting="no id")
-            feed.insist(pacer, {feed.name: value})
-            return True
-        digest = blake2b(id.encode(errors="surrogatepass"), digest_size=8).hexdigest()
-        if digest in self._seen:
-            return False
         with self._lock:
             self._append(pacer, value, digest)
         return True

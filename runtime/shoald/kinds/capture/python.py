@@ -16,7 +16,7 @@ from shoal.errors import BoardFull, ShoalError
 from shoald.fields import ConfigError, Period, check_call
 from shoald.kinds.capture._base import Capture, CapturedKeys, History
 from shoald.kinds.capture._feed import BEAT_SECONDS, UNWRITABLE, Feed, Stopped
-from shoald.kinds.capture._seen_ids import SeenIds, id_in
+from shoald.kinds.capture._seen_ids import SeenIds, digest_of
 from shoald.needs import Needs
 from shoald.process.user_code import resolve
 
@@ -56,6 +56,8 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
 
     The last 10,000 ids are remembered, across kills and restarts. After a reboot those of the last
     few seconds may be forgotten. On a full board, such an event waits and is not dropped.
+
+    An event whose id is missing or empty raises an alert, and is known by its whole value instead.
     """
 
     key_meanings: ClassVar = {"NAME": "Each value."}
@@ -65,7 +67,7 @@ class PythonCapture(Capture, frozen=True, kw_only=True, tag="python"):
         return (self.call,) if isinstance(self.call, str) else self.call
 
     def id_of(self, value: object) -> str | None:
-        return id_in(value, self.unique) if self.unique else None
+        return digest_of(value, self.unique) if self.unique else None
 
     def check(self) -> None:
         if not self.calls:
