@@ -3,7 +3,7 @@
 import asyncio
 from hashlib import sha256
 
-from service import Embedding, app, embed, embed_all
+from service import app, embed, embed_all
 
 from shoal import BusFull, DeadlinePassed, TaskFailed
 
@@ -24,19 +24,10 @@ async def request(text: str) -> tuple[int, object]:
         return 422 if failure.permanent else 503, failure.message
 
 
-async def comparable(texts: list[str]) -> list[Embedding]:
-    """All by the same weights. Swaps are rare, so a request that straddles one is made again."""
-    while True:
-        found = await embed.options(deadline="10s", max_tasks=100, durable=False).map(texts)
-        if len({each.weights for each in found}) <= 1:
-            return found
-
-
 async def main() -> None:
     await asyncio.to_thread(app.board.wait, "weights", timeout=60)
     for status, body in await asyncio.gather(*map(request, ["cod", "cod", "", "herring"])):
         print(status, body)
-    print(len(await comparable(["plaice", "sole"])), "comparable embeddings")
     job = embed_all.submit({"a.txt": "sprat", "b.txt": "", "c.txt": "mackerel"})
     for name, result in (await job).items():
         print(name, f"failed: {result.reason}" if isinstance(result, TaskFailed) else result)

@@ -37,8 +37,8 @@ def embed(texts: list[str]) -> list[Embedding]:
     if not all(texts):
         raise Permanent("the text is empty")  # The rest of the batch is then run without it.
     counts = np.array([np.bincount(list(text.encode()), minlength=256) for text in texts])
-    # One copy in shared memory serves every worker. Setting the key swaps it between batches:
-    # see `comparable` in client.py.
+    # One copy in shared memory serves every worker. Setting the key swaps it between batches,
+    # so whatever must be scored by the same weights has to be one item.
     weights = app.board["weights"]
     return [Embedding(weights["label"], row.tolist()) for row in counts @ weights["matrix"]]
 

@@ -415,3 +415,17 @@ def test_an_approval_outlasts_a_new_class_that_its_action_cannot_use(tmp_path, a
 
     old, new = digests(""), digests(added)
     assert (old[0] != new[0], old[1] != new[1]) == (True, asks_again)
+
+
+@pytest.mark.parametrize("form", ["date", "date-time", "time", "uuid"])
+def test_text_that_is_no_date_or_uuid_is_an_invalid_argument(form):
+    good = {
+        "date": "2027-01-02",
+        "date-time": "2027-01-02T10:00Z",
+        "time": "10:00",
+        "uuid": "0" * 32,
+    }
+    schema = {"properties": {"day": {"type": "string", "format": form}}}
+    check_arguments("book", schema, {"day": good[form]})
+    with pytest.raises(ValueError, match=f"which is no {form}"):
+        check_arguments("book", schema, {"day": "2027-13-45"})

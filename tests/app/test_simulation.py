@@ -87,6 +87,25 @@ def test_rules_see_each_write_to_the_apps_board(app):
     assert sim.decisions[-1]["message"] == "3 5"
 
 
+def test_a_test_may_write_shoals_own_keys(app):
+    app.rule("cut off", when='not key("shoal.capture.m.connected")', action="note")
+    with app.simulate() as sim:
+        sim.set("shoal.capture.m.connected", False)
+        assert (sim.get("shoal.capture.m.connected"), fired(sim)) == (False, ["cut off"])
+
+
+def test_rules_miss_no_write_of_a_thread_while_the_test_looks(app):
+    app.rule("seen", trigger="n", action="note", message="{n}")
+    with app.simulate() as sim:
+        writer = threading.Thread(
+            target=lambda: [app.board.set("n", n, ttl=99) for n in range(500)]
+        )
+        writer.start()
+        while writer.is_alive():
+            sim.advance(0)
+        assert [each["message"] for each in sim.decisions] == [str(n) for n in range(500)]
+
+
 def test_large_values_that_a_rule_reads_do_not_fill_the_simulations_board(app):
     app.rule("frame", on="each", when="len(frame) > 0", action="note")
     with app.simulate() as sim:

@@ -37,6 +37,7 @@ def evaluate(text):
         ("max(scan) + min(3, abs(-2))", 6),
         ("any(scan > 3)", True),
         ("nothing is None and exists(nothing)", True),
+        ('matches(nothing, "x")', False),
         ("1 if host.cpu > 95 else 0.5", 0.5),
         ("(host.cpu > 1) == true", True),
         ("host.cpu > 90\n  and host.cpu < 95  # a comment", True),

@@ -263,9 +263,10 @@ def test_a_window_counts_no_event_that_has_no_value_of_by():
     assert [each["key"] for each in run.set(0, m={"ip": "a"}).set(1, m={}).records()] == ["a"]
 
 
-@pytest.mark.parametrize("event", [{}, {"text": None}, {"text": "a lamp"}])
-def test_unless_takes_every_event_that_the_other_rule_does_not(event):
-    text = rule('matches(m["text"], "gun")', "urgent", trigger="m")
+@pytest.mark.parametrize("event", [{}, {"text": None}, {"text": 7}, {"text": "a lamp"}])
+@pytest.mark.parametrize("cause", [{"trigger": "m"}, {"on": "each"}])
+def test_unless_takes_every_event_that_the_other_rule_does_not(event, cause):
+    text = rule('matches(m["text"], "gun")', "urgent", **cause)
     run = Driver(text + rule("true", "rest", trigger="m", unless=["urgent"]))
     run.set(10, m={"text": "a gun"}).set(11, m=event)
     assert [each["rule"] for each in run.records("act")] == ["urgent", "rest"]
@@ -290,7 +291,7 @@ def test_an_escalation_with_no_after_comes_at_the_limit(action):
     run.set(3 * HOUR, x=False)
     pages = [each for each in run.records() if each["action"] == "page"]
     assert [(run.time_of(each), each["message"]) for each in pages] == [
-        (20 * MINUTE, "Still firing: r"),
+        (20 * MINUTE, "fix has reached its limit: r"),
         (3 * HOUR, "Resolved: r"),
     ]
     with pytest.raises(ConfigError, match="after: is required"):
@@ -308,3 +309,23 @@ def test_a_source_is_not_silent_because_the_daemon_was_stopped(split, captures, 
     if comes_back:
         run.set(101, log={"host": "a"})
     assert set(run.until(110).acts) == heard
+
+
+def test_the_digest_has_each_all_clear_of_a_group_and_says_what_is_firing_again():
+    fields = {"for_each": "h.*", "group": "1m", "resolved": "desk"}
+    run = Driver(rule("it", "s", "desk", **fields) + DESK).set(0, {"h.a": True, "h.b": True})
+    run.set(9 * HOUR, {"h.a": False}).set(10 * HOUR, {"h.b": False}).restart()
+    run.set(11 * HOUR, {"h.b": True}).until(DAY)
+    (digest,) = (each for each in run.records() if each["rule"] == "digest")
+    assert digest["message"].split("\n")[1:] == [
+        "Mon 21:00 Resolved: s:h.a",
+        "Mon 22:00 Resolved: s:h.b (firing again)",
+        "Mon 23:00 s:h.b (still firing)",
+    ]
+
+
+def test_a_reload_that_takes_after_away_escalates_nothing_before_the_limit():
+    text = '[action.fix]\nkind = "log"\nlimit = "3/1h"\n' + rule("x", action="fix")
+    run = Driver(text + 'escalate = { after = "1h", action = "page" }\n').set(0, x=True).until(60)
+    run.restart(text + 'escalate = { action = "page" }\n')
+    assert [each["action"] for each in run.until(2 * HOUR).records()] == ["fix"]

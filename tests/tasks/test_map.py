@@ -157,6 +157,24 @@ def test_a_cancelled_one_ends_the_wait_for_all(bus):
     assert states(bus, calls) == ["cancelled", "cancelled"]
 
 
+def test_the_search_for_bad_items_passes_over_those_that_are_cancelled(bus, working):
+    sizes = []
+
+    @bus.task(batch=33, permanent=ValueError)
+    def check(items: list[int]) -> list[int]:
+        sizes.append(len(items))
+        if len(items) == 1:
+            bad.cancel()
+        if any(items):
+            raise ValueError
+        return items
+
+    bad, good = check.map([1] * 32), check.submit(0)
+    working([check])
+    assert good.result(20) == 0
+    assert sizes == [33, 16, 8, 4, 2, 1, 1]
+
+
 def plain(text):
     return int(text)
 

@@ -215,5 +215,4 @@ def test_the_example_labels_its_answers_and_follows_new_weights(tmp_path, board_
         assert run_client()[0] == "200 Embedding(weights='ones', vector=[3.0])"
     assert [line.split()[0] for line in lines[:4]] == ["200", "200", "422", "200"]
     assert lines[0] == lines[1] != lines[3] and label in lines[0]
-    assert lines[4] == "2 comparable embeddings"
-    assert lines[6] == "b.txt failed: the text is empty" and label in lines[5] and label in lines[7]
+    assert lines[5] == "b.txt failed: the text is empty" and label in lines[4] and label in lines[6]

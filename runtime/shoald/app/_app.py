@@ -344,7 +344,8 @@ class App(Declarer):
 
         For an action, and throughout a `with` block, `app.board` holds the simulation's keys. The
         rules see what is written there when you next use the simulation, as if it were written just
-        then: up to 1,023 writes of a key, 63 under a `for_each`, or the last if it is over 4 KiB.
+        then: up to 1,023 writes of a key, or 63 under a `for_each`. They see only the last of a key
+        that has held over 4 KiB, or is deleted among them. An action's writes are one transaction.
         Inside the block, threads run the app's tasks in real time.
 
         `model` stands in for the LLM. It is handed each question as a dict, and returns the fields

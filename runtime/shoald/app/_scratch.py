@@ -9,14 +9,13 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from shoal.board import Blackboard, Board, Entry, decode, encode
+from shoal.board import Blackboard, Board, Entry, decode, encode, matches
 from shoal.tasks import TaskBus, Worker
 from shoald.backtest.replay import DELETED
 from shoald.kinds.action import KeyWrite
 from shoald.pipeline import Pipeline
 
 OnBoard = Callable[[Board], AbstractContextManager[None]]  # within it, that is `app.board`
-_STALE = object()
 _KEY_HISTORY, _PATTERN_HISTORY, _SMALL_BYTES = 1023, 63, 4096
 _MOST_CONTRACTS = 1024
 
@@ -31,10 +30,11 @@ class ScratchBoard:
         self.board, self._config, self._stack = board, pipeline.config, stack
         self._copied: dict[str, Any] = {}
         self._versions: dict[str, int] = {}  # up to which the simulation knows each key
-        for pattern in pipeline.followed.patterns:
-            board.declare(pattern, history=_PATTERN_HISTORY)
-        for key in sorted(pipeline.followed.keys)[:_MOST_CONTRACTS]:
-            board.declare(glob.escape(key), history=_KEY_HISTORY)
+        keys = sorted(pipeline.followed.keys)[:_MOST_CONTRACTS]
+        self._patterns = dict.fromkeys(pipeline.followed.patterns, _PATTERN_HISTORY)
+        self._patterns |= dict.fromkeys(map(glob.escape, keys), _KEY_HISTORY)
+        for pattern, history in self._patterns.items():
+            board.declare(pattern, history=history)
 
     @classmethod
     @contextmanager
@@ -57,7 +57,7 @@ class ScratchBoard:
     def changes(self) -> list[list[KeyWrite]]:
         """Each commit that others have made since the last call, in order. Deletions come last."""
         board, entries = self.board, list[Entry[Any]]()
-        present = {key for key in board.keys() if not key.startswith("shoal.")}
+        present = {k for k in board.keys() if k in self._versions or not k.startswith("shoal.")}
         for key in present:
             entries += board.history(key, after=self._versions.get(key, 0))
         entries.sort(key=attrgetter("commit"))
@@ -69,16 +69,19 @@ class ScratchBoard:
         return commits
 
     def _take(self, entry: Entry[Any]) -> KeyWrite:
-        """A key with a ttl is left for `update` to write again, since only virtual time ends it."""
         key, value, ttl = entry.key, decode(encode(entry.value)), self.board.ttl(entry.key)
         self._fit_history(key, value)
-        self._versions[key], self._copied[key] = entry.version, _STALE if ttl else value
+        self._versions[key], self._copied[key] = entry.version, value
+        if ttl and (version := self.board.set_if_version(key, value, entry.version)):
+            self._versions[key] = version  # now it has no ttl, since only virtual time is to end it
         return KeyWrite(key, value, ttl)
 
     def _fit_history(self, key: str, value: object) -> None:
         history = (self.board.contract(key) or {}).get("history") or 1
         if history > 1 and len(encode(value)) > _SMALL_BYTES:
-            self.board.declare(glob.escape(key), history=1)
+            for pattern in self._patterns:
+                if matches(pattern, key):
+                    self.board.declare(pattern, history=1)
 
     def start_worker(self, name: str) -> None:
         """Run `[worker.NAME]` until the board is closed. Raises what its initializer raises."""

@@ -230,7 +230,7 @@ class Backtest:
             would = self._hide(self._rules.deliveries[name].describe(record | decision.extra))
         except Permanent as error:
             return self._on_error(record["rule"], f"{name} would fail: {error}")
-        cause = f"For {record['rule']}: {record['message']}"
+        cause = f"For {action_keys.under_name(record['rule'], record['message'])}"
         notice = approval_keys.notice(record["id"], name, self._name, within, would, cause)
         key = approval_keys.ASK + name
         self._engine.apply([(key, notice, next(self._versions), self.now, "set", 0)])

@@ -131,7 +131,7 @@ def _print(lines: Iterable[str]) -> None:
 
 def _print_decisions(records: list[Record]) -> None:
     print_table(
-        ["id", "time", "rule", "outcome", "action", "message"],
+        ["id", "time", "rule", "outcome", "action", "message", "because"],
         [
             (
                 r["id"],
@@ -140,6 +140,7 @@ def _print_decisions(records: list[Record]) -> None:
                 r["outcome"],
                 _actions_of(r),
                 " ".join(r["message"][:100].split("\n")),
+                " ".join(r["reason"][:100].split()) if r["reason"] != r["message"] else "",
             )
             for r in reversed(records)
         ],

@@ -233,8 +233,9 @@ class ApprovalMonitor:
         return self._rule_names
 
     def _write_notice(self, request: ApprovalRequest, tx: Transaction) -> None:
-        cause = "Submitted with" if request.decision is None else f"For {request.rule}"
-        left, cause = request.expires - time.time(), f"{cause}: {request.message}"
+        left, cause = request.expires - time.time(), f"Submitted with: {request.message}"
+        if request.decision is not None:
+            cause = f"For {action_keys.under_name(request.rule, request.message)}"
         notice = approval_keys.notice(
             request.id, request.action, self._board.name, left, request.would, cause
         )

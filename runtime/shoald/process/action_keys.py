@@ -26,10 +26,12 @@ Record = dict[str, Any]
 
 def occasion(action: str, rule: str, message: str) -> str:
     """What a run was for, to follow the news that it failed. It says no name twice."""
-    if message == rule == action:
-        return ""
-    is_named = message == rule or message.startswith(f"{rule}:")
-    return f" (for {message})" if is_named else f" (for {rule}: {message})"
+    return "" if message == rule == action else f" (for {under_name(rule, message)})"
+
+
+def under_name(rule: str, message: str) -> str:
+    """A message after its rule's name, unless it begins with that, as by default it does."""
+    return message if message.partition(":")[0] == rule else f"{rule}: {message}"
 
 
 def failing_actions(board: Board) -> dict[str, Record]:

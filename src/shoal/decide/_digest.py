@@ -10,6 +10,7 @@ from msgspec import Struct, convert, to_builtins
 
 from shoal.decide._clock import Clock, Timer
 from shoal.decide._group import LINE_CHARACTERS, MAX_LINES, list_names
+from shoal.decide._limiter import Ended
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import Firing, RuleInstance, Verdict
 from shoal.decide.notice import RESOLVED, abridged, shorten, standalone
@@ -31,7 +32,7 @@ class _Topic(Struct, array_like=True):
     message: str
     counts: dict[str, int] = {}  # by action, since one event may be held for several
     is_still_held: bool = False
-    cleared: float | None = None  # when the latest one's firing ended
+    ended: Ended | None = None  # of the latest
 
 
 class _Tally(Struct, array_like=True):
@@ -42,7 +43,7 @@ class _Tally(Struct, array_like=True):
         if old := self.topics.get(topic):
             if new.time >= old.time:
                 old.time, old.message, old.is_still_held = new.time, new.message, new.is_still_held
-                old.cleared = new.cleared
+                old.ended = new.ended
             _add_counts(old.counts, new.counts)
         elif self._has_room(new.rule):
             self.topics[topic] = new
@@ -113,10 +114,10 @@ class DailyDigest:
         action: str,
         count: int,
         time: float,
-        has_cleared: bool,
+        ended: Ended | None,
     ) -> None:
-        text, cleared = abridged(message, LINE_CHARACTERS), self._clock.now if has_cleared else None
-        self._lost.add(topic or rule, _Topic(rule, time, text, {action: count}, False, cleared))
+        text = abridged(message, LINE_CHARACTERS)
+        self._lost.add(topic or rule, _Topic(rule, time, text, {action: count}, False, ended))
         self._save_lost()
 
     def retry(self) -> None:
@@ -235,8 +236,10 @@ class DailyDigest:
         if not ("/" in topic.rule or text.startswith((topic.rule, RESOLVED + topic.rule))):
             text = f"{topic.rule}: {text}"  # Shoal's own rules have a slash, and say what they mean
         notes = [f"{count:,} times"] * (count > 1) + ["still firing"] * topic.is_still_held
-        if topic.cleared is not None:
-            notes.append(f"over at {self._clock.local(topic.cleared):%R}")
+        if (ended := topic.ended) and ended.time is not None:
+            notes.append(f"over at {self._clock.local(ended.time):%R}")
+        if ended and (rule := self._compiled.get(topic.rule)) and ended.key in rule.firing:
+            notes.append("firing again")
         line = f"{self._clock.local(topic.time):%a %R} {text}"
         return f"{line} ({', '.join(notes)})" if notes else line
 

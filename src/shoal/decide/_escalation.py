@@ -49,7 +49,9 @@ class Escalations:
         settings, part = instance.rule.escalate, firing.escalation
         if part and part.verdict and settings and part.verdict.action != settings.action:
             part.verdict = None  # it is judged afresh
-        if part and not settings:
+        is_limited = any(each.waiting == "limit" for _, each in firing.named_parts())
+        is_early = part and part.sent is None and not (part.waiting or is_limited)
+        if part and (not settings or (is_early and not settings.after)):
             firing.escalation = None
             instance.save_firing()
         elif part and settings and part.due is not None and not part.waiting:

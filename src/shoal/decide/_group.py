@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from msgspec import Struct, convert, to_builtins
 
 from shoal.decide._clock import Clock, Timer
+from shoal.decide._limiter import Ended
 from shoal.decide._parts import resolving_actions
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict
@@ -224,6 +225,7 @@ class NoticeGroups:
             for instance, part, _ in members:
                 self._notifier.mark_held(instance, part, held, group.verdict.action)
             lose, action = partial(limiter.lose, group.rule), group.verdict.action
+            is_each = self._compiled[group.rule].rule.on == "each"
             for key, line in group.lines.items():
                 lose(
                     line.topic or f"{group.rule}:{key}",
@@ -231,7 +233,7 @@ class NoticeGroups:
                     action,
                     held.by,
                     line.count,
-                    has_cleared=self._compiled[group.rule].rule.on != "each",
+                    ended=None if is_each else Ended(key, self._clock.now),
                 )
             if group.overflow:
                 lose(group.topic, f"more of {group.rule}", action, held.by, group.overflow)

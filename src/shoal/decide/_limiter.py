@@ -33,6 +33,13 @@ class Held(NamedTuple):
     exhausted: str | None  # the action that has just run in its place
 
 
+class Ended(NamedTuple):
+    """Of a lost notice whose firing is over."""
+
+    key: str | None  # of its instance
+    time: float | None  # None if the notice is the all-clear, and so says that itself
+
+
 class Limiter:
     """It knows notices and not firings: whoever it holds up has to try again."""
 
@@ -91,7 +98,7 @@ class Limiter:
         held_by: Wait,
         count: int = 1,
         since: float | None = None,
-        has_cleared: bool = False,
+        ended: Ended | None = None,
     ) -> None:
         """A notice held `since` then will never go out. It has no `message` if someone was told."""
         actions, digest = self._policy.actions, self._policy.governor.digest
@@ -100,7 +107,7 @@ class Limiter:
             self.governor.lost(recipient, {rule: count})  # for their next notice to mention
         if self.digest and message is not None:
             time = since or self._clock.now
-            self.digest.add(rule, topic, message, action, count, time, has_cleared)
+            self.digest.add(rule, topic, message, action, count, time, ended)
 
     def deliver(self, notice: Notice, verdict: Verdict) -> dict[str, Any]:
         """Record the notice and run its action, whatever the limits say."""
@@ -112,23 +119,27 @@ class Limiter:
         return record
 
     def send_resolved(self, notice: Notice, verdict: Verdict) -> None:
-        if self._is_for_the_morning(notice, verdict.action):
-            self._log.record(notice, "held", verdict, "quiet hours: it will be in the digest")
-            topic = RESOLVED + notice.topic  # a line of its own, beside any later firing's
-            self.lose(notice.rule, topic, notice.message, verdict.action, "governor")
-        elif hold := self.find_holds(verdict.action, notice)[1]:
+        if hold := self.find_holds(verdict.action, notice)[1]:
             self._record_hold(notice, verdict, hold, is_new=True, is_limit=True)
             self.lose(notice.rule, notice.topic, notice.message, verdict.action, "limit")
         else:
             self._send(verdict.action, self._log.record(notice, "resolved", verdict), notice)
 
-    def _is_for_the_morning(self, notice: Notice, action: str) -> bool:
-        return (
+    def keep_for_morning(self, notice: Notice, verdict: Verdict) -> bool:
+        """Leave an all-clear to the digest, if that comes as these quiet hours end."""
+        action = verdict.action
+        is_kept = (
             action == self._policy.governor.morning_action
             and self._policy.actions[action].disturbs
             and notice.rule not in self._urgent
             and self.governor.is_quiet()
         )
+        if is_kept:
+            self._log.record(notice, "held", verdict, "quiet hours: it will be in the digest")
+            topic = f"{RESOLVED}{notice.rule}:{notice.key}"  # a line apart from any firing's
+            ended = Ended(notice.key, None)
+            self.lose(notice.rule, topic, notice.message, action, "governor", ended=ended)
+        return is_kept
 
     def give_back(self, id: str, action: str) -> None:
         """The decision's notice never arrived, so it no longer counts."""

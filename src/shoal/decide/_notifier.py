@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection
 from math import inf
 from typing import Any
 
+from msgspec.structs import replace
+
 from shoal.decide._clock import Clock
 from shoal.decide._composer import Composer
 from shoal.decide._decision_log import DecisionLog
@@ -13,7 +15,7 @@ from shoal.decide._group import NoticeGroups
 from shoal.decide._judge import Judge
 from shoal.decide._key_cache import CachedKey, KeyCache
 from shoal.decide._learning import Learning
-from shoal.decide._limiter import Held, Limiter
+from shoal.decide._limiter import Ended, Held, Limiter
 from shoal.decide._parts import (
     action_of,
     firing_of,
@@ -263,6 +265,7 @@ class Notifier:
                 is_told = part.is_hold_told or (has_escalated and not actions[action].disturbs)
                 message = None if is_told else part.message or rule.name
                 since = part.since if part.sent is None else None  # a reminder's is not kept
+                ended = Ended(instance.key, self._clock.now)
                 self.limiter.lose(
                     rule.name,
                     part.topic,
@@ -270,23 +273,28 @@ class Notifier:
                     action,
                     part.waiting,
                     since=since,
-                    has_cleared=True,
+                    ended=ended,
                 )
             elif part.waiting == "group":
                 self.groups.cleared(instance, part)
         if not rule.resolved or not (told := told_actions(instance.compiled, firing)):
             return
         notice = self.composer.compose(instance, cause, is_resolved=True)
-        if not (rule.group or rule.resolved_message):  # a group says it once for all
-            notice.message = RESOLVED + notice.message
         parts = (part for _, part in firing.named_parts())
         notice.topic = next(p.topic for p in parts if p.sent is not None or p.exhausted)
         reason = "its key ended" if instance.it and not instance.it.exists else "the rule cleared"
+        alone = (
+            notice if rule.resolved_message else replace(notice, message=RESOLVED + notice.message)
+        )
         for action in resolving_actions(rule, told, actions):
-            if rule.group:
+            if self.limiter.keep_for_morning(
+                alone, verdict := Verdict(action, notice.score, reason)
+            ):
+                continue
+            if rule.group:  # which says "Resolved" once for all
                 self.groups.resolved(rule, action, notice.key or "", notice.topic, notice.message)
             else:
-                self.limiter.send_resolved(notice, Verdict(action, notice.score, reason))
+                self.limiter.send_resolved(alone, verdict)
 
     def failed(self, record: dict[str, Any], action: str) -> None:
         """The decision's task did not succeed, or did so only when retried by hand.

@@ -8,9 +8,11 @@ import json
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from datetime import date, datetime, time
 from typing import Any
+from uuid import UUID
 
 Schema = dict[str, Any]
 
@@ -25,6 +27,12 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "null": (type(None),),
     "array": (list,),
     "object": (dict,),
+}
+_FORMATS: dict[str | None, Callable[[str], object]] = {
+    "date": date.fromisoformat,
+    "date-time": datetime.fromisoformat,
+    "time": time.fromisoformat,
+    "uuid": UUID,
 }
 BOUNDS = {  # by keyword: the type that it bounds, its test, and its words
     "minimum": ("number", operator.ge, "at least {}"),
@@ -99,6 +107,8 @@ def _mistakes(schema: Mapping[str, Any], value: Any, where: str) -> Iterator[str
                 yield f"{said}, and must be {words.format(schema[keyword])}"
     if isinstance(value, str) and not _matches(schema.get("pattern", ""), value):
         yield f"{said}, which does not match {schema['pattern']}"
+    if isinstance(value, str) and not _has_format(schema.get("format"), value):
+        yield f"{said}, which is no {schema['format']}"
     if isinstance(value, list):
         first = schema.get("prefixItems", ())
         for index, item in enumerate(value):
@@ -106,6 +116,14 @@ def _mistakes(schema: Mapping[str, Any], value: Any, where: str) -> Iterator[str
             yield from _mistakes(inner, item, f"{where}[{index}]")
     if isinstance(value, dict):
         yield from _field_mistakes(schema, value, f"{where}." if where else "")
+
+
+def _has_format(name: str | None, text: str) -> bool:
+    try:
+        _FORMATS.get(name, str)(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _matches(pattern: str, text: str) -> bool:

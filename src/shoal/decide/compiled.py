@@ -41,6 +41,7 @@ class CompiledRule:
         self.action = rule.action_names[0]
         self.parts = rule.action_names if len(rule.action_names) > 1 else ()  # see `Firing`
         self.disturbs = any(policy.actions[name].disturbs for name in rule.action_names)
+        self.limited = " or ".join(name for name in rule.action_names if policy.actions[name].limit)
         self.score = None  # if nothing can change it
         if not (isinstance(rule.value, str) or isinstance(rule.urgency, str) or self.disturbs):
             self.score = fast_score(rule.value, rule.urgency, disturbs=False, is_quiet=False)

@@ -250,7 +250,7 @@ _ROWS = (
     Function(
         'matches(line, "(?i)error")',
         (Arg.VALUE, Arg.REGEX),
-        lambda text, regex: regex.search(text) is not None,
+        lambda text, regex: text is not None and regex.search(text) is not None,
         is_condition=True,
         doc="Whether Python's `re.search` finds the regular expression.",
     ),

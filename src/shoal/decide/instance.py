@@ -281,8 +281,7 @@ class RuleInstance(Scope):
         if self.is_each:
             has_for = self.compiled.for_seconds or self.compiled.of_writes
             is_met = self._meets_for(truth, is_counted) if has_for else truth
-            is_judged = is_met is not None or self.rule.triggers  # or it stays as it was
-            if self.compiled.is_observed and is_judged and bool(is_met) != (self.state is FIRING):
+            if self.compiled.is_observed and bool(is_met) != (self.state is FIRING):
                 self.enter(FIRING if is_met else QUIET)
             return bool(is_met) and (self.last_sent is None or clock.now >= self.cooldown_end)
         if self.state is CLEARED and (

@@ -154,6 +154,8 @@ def event_digest(notice: Notice) -> str | None:
 
 def escalated(compiled: CompiledRule, message: str) -> str:
     """After a remedy alone, such as a restart, nobody has had a notice to acknowledge."""
+    if (escalate := compiled.rule.escalate) and not escalate.after:
+        return f"{compiled.limited} has reached its limit: {message}"
     return f"{'Not acknowledged' if compiled.disturbs else 'Still firing'}: {message}"
 
 

@@ -42,6 +42,7 @@ class Escalation(Settings, frozen=True, kw_only=True):
     """The action to run then.
 
     Its message begins `Not acknowledged: `, or `Still firing: ` if no action of the rule disturbs.
+    With no `after`, it says which action has reached its limit.
     """
 
 
@@ -172,9 +173,6 @@ class Rule(Settings, frozen=True, kw_only=True):
     """The keys whose writes fire it, while other keys only guard it.
 
     It implies `on = "each"`. With `for_each`, `"it"` may stand for the instance's key.
-
-    For the events that another rule with that `trigger` does not take, name it in `unless`. Unlike
-    `not` before its condition, that also covers those for which it is unknown or fails.
     """
     schedule: str | None = None
     """When it fires, in cron's five fields and the config's zone.
@@ -282,7 +280,11 @@ class Rule(Settings, frozen=True, kw_only=True):
     With `for_each` or `by`, the default is `name:key`.
     """
     unless: tuple[str, ...] = ()
-    """Rules that hold this one back while they fire."""
+    """Rules that hold this one back while they fire.
+
+    For the events that another rule does not take, name it here. Unlike `not` before its condition,
+    that also covers those for which the condition is unknown or fails.
+    """
     cooldown: Period | None = None
     """The least time between notices.
 

@@ -104,14 +104,19 @@ def _settle(
     hide: Callable[[str], str],
     so_far: Mapping[int, Any],
 ) -> set[int]:
-    """Report what is known, so that it does not wait for the search for a bad item."""
-    cpu = (time.process_time() - cpu_at_start) / len(batch)
+    """Report what is known, so that it does not wait for the search for a bad item.
+
+    Returns the places of the tasks that are overdue or cancelled.
+    """
+    cpu, held = (time.process_time() - cpu_at_start) / len(batch), [True] * len(batch)
     with suppress(ResultsHeld, *TRANSIENT_ERRORS):  # they are tried again with the rest
         for place, outcome in so_far.items():
             batch[place].record.cpu = cpu
             batch[place].report(outcome, _error_in(outcome), hide)
+        leases = [(each.record.id, each.record.revision) for each in batch]
+        held = batch[0].lease._transitions.held(leases)
     now = time.monotonic()
-    return {place for place, each in enumerate(batch) if now >= each.limit}
+    return {place for place, each in enumerate(batch) if now >= each.limit or not held[place]}
 
 
 def _error_in(outcome: Any) -> BaseException | None:

@@ -57,7 +57,7 @@ R = TypeVar("R")
 Item = TypeVar("Item")
 Returned = TypeVar("Returned")  # by a direct call, where R is the result of a task
 Refused = Mapping[str, Exception]  # the outcomes of tasks that are not to be run, by id
-# Between two calls of a batch, it is handed the outcomes so far, and says which tasks are overdue.
+# Between two calls of a batch, it is handed the outcomes so far, and says which are unwanted.
 Settle = Callable[[Mapping[int, Any]], Collection[int]]
 
 

@@ -248,7 +248,8 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     """An action to run when this one fails for good, or is not approved.
 
     It runs for each failure, and its decision's `reason` and `message` say what failed, why, and
-    for what. If both actions are functions that take the event, it is handed the other's.
+    for what. If both actions are functions that take the event, it is handed the other's. An
+    event that does not fit its type fails both, so give this one an `on_failure` that takes none.
 
     This is the work of a rule called `NAME/on_failure`, which is urgent if an urgent rule uses the
     action. Otherwise the governor may hold it, as in quiet hours, and sends it afterwards if the
