@@ -88,6 +88,7 @@ class World:
         self._fillers = 0
         self._outlived = {}  # finished tasks' states, where a reboot may find their `keep` over
         self._calm, self._is_out = 0.0, False
+        self._stopping = {}  # by name: the latest process that was told to stop
         self._board = self._watch = None
 
     def play(self, steps):
@@ -170,7 +171,7 @@ class World:
         self._note("stop", name)
         self._down.add(name)
         if self._is_alive(name):
-            daemon.terminate(self._machine, self._processes[name])
+            self._terminate(name)
 
     def kill(self, name, points):
         """At once, or after it has passed so many points: before and after each write."""
@@ -219,7 +220,7 @@ class World:
         for name, spec in daemon.processes(self._pipeline).items():
             if spec != before[name] and self._is_alive(name):
                 self._note("stop", name)
-                daemon.terminate(self._machine, self._processes[name])
+                self._terminate(name)
 
     def reboot(self, seconds, damaged=None):
         """`damaged` names a file of the state directory that is garbage afterwards."""
@@ -315,7 +316,10 @@ class World:
             if not self._is_alive(name):
                 self._restart(name)
         is_paused = any(t.is_paused for t in machine.threads if t.process.name == "rules")
-        if is_paused or self._fillers or not self._is_alive("rules"):
+        is_stopped = not self._is_alive("rules") or self._processes["rules"] is self._stopping.get(
+            "rules"
+        )
+        if is_paused or self._fillers or is_stopped:
             self._is_out = True
             return
         if self._is_out:
@@ -324,6 +328,10 @@ class World:
                 start = outages.pop()[0]
             outages.append((start, machine.now))
         self._calm, self._is_out = machine.now, False
+
+    def _terminate(self, name):
+        self._stopping[name] = self._processes[name]
+        daemon.terminate(self._machine, self._processes[name])
 
     def _load(self):
         self._pipeline = daemon.compiled(self._texts[0], self._folder)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tests.simulation.histories import (
     ACTIONS,
 )
-from tests.simulation.oracle.evidence import UNDELIVERED, Fault, show
+from tests.simulation.oracle.evidence import PROMPT, UNDELIVERED, Fault, show
 
 
 def faults(evidence):
@@ -56,7 +56,11 @@ def _check_delivery(evidence, notice, state, posts, cuts):
         yield Fault("an action was given up within the hour", show(notice))
     elif state == "failed" and not trace.times("fill"):  # "A full board"
         said = (alert["topic"] + alert["message"] for alert in trace.alerts)
-        if not any(record["action"] in text for text in said):
+        # "Reboots": a task that is not durable is forgotten, perhaps just as it has failed.
+        is_forgotten = not ACTIONS[record["action"]].get("durable", True) and any(
+            0 <= each.off - post.at < PROMPT for each in trace.reboots for post in posts[-1:]
+        )
+        if not (is_forgotten or any(record["action"] in text for text in said)):
             yield Fault("an action failed for good with no alert", show(notice))
     is_own_trouble = trace.times("hung", record["action"])
     if posts and not (cuts or is_own_trouble) and posts[0].at > _turn_of(evidence, *notice) + 3:
