@@ -225,3 +225,11 @@ def test_a_call_that_was_under_way_when_the_breaker_opened_is_no_trial():
         run.reply(1, "500")
     assert not run.set(59, x="e").calls
     assert run.set(62, x="f").calls
+
+
+@pytest.mark.parametrize(("key", "outcome"), [("x", "act"), ("outage", "held")])
+def test_unless_does_not_hold_an_event_for_a_later_one_that_came_while_it_waited(key, outcome):
+    text = rule(f'{key} == "smoke"', "urgent", trigger=key, urgent=True)
+    run = Driver(text + rule("true", trigger="x", unless=["urgent"], ask="Is it bad?") + LLM)
+    run.set(10, x="towels").set(11, {key: "smoke"}).reply(12, answer(100))
+    assert [r["outcome"] for r in run.records() if r["message"] == "r: towels"] == [outcome]

@@ -329,3 +329,9 @@ def test_a_reload_that_takes_after_away_escalates_nothing_before_the_limit():
     run = Driver(text + 'escalate = { after = "1h", action = "page" }\n').set(0, x=True).until(60)
     run.restart(text + 'escalate = { action = "page" }\n')
     assert [each["action"] for each in run.until(2 * HOUR).records()] == ["fix"]
+
+
+def test_a_write_at_the_very_time_of_the_digest_makes_no_second_message():
+    run = Driver(rule("x > 3", "r", "desk") + DESK).set(16 * HOUR, x=5).set(17 * HOUR, x=0)
+    run.set(18 * HOUR, x=5).set(MORNING, x=5).until(DAY)
+    assert run.messages == ["2 notices were held\nTue 06:00 r (2 times since 04:00, still firing)"]

@@ -60,11 +60,13 @@ def deny(id: str, who: str, board_name: str | None, as_json: bool) -> None:
 
 
 def _print_request(request: dict[str, Any]) -> None:
+    from shoald.process.action_keys import under_name
+
     left = format_duration(max(0, round(request["expires"] - time.time())))
     lines = [
         f"{request['id']}  {request['action']}, which lapses in {left}",
         f"  would    {request['would']}",
-        f"  for      {request['rule']}: {request['message']}",
+        f"  for      {under_name(request['rule'], request['message'])}",
     ]
     if request["notice"] not in (None, "sent"):
         lines.append(f"  notice   {request['notice']}")

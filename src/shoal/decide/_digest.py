@@ -33,6 +33,7 @@ class _Topic(Struct, array_like=True):
     counts: dict[str, int] = {}  # by action, since one event may be held for several
     is_still_held: bool = False
     ended: Ended | None = None  # of the latest
+    first: float = inf  # the time of the earliest, if there are several
 
 
 class _Tally(Struct, array_like=True):
@@ -41,6 +42,7 @@ class _Tally(Struct, array_like=True):
 
     def add(self, topic: str, new: _Topic) -> None:
         if old := self.topics.get(topic):
+            old.first = min(old.first, old.time, new.first, new.time)
             if new.time >= old.time:
                 old.time, old.message, old.is_still_held = new.time, new.message, new.is_still_held
                 old.ended = new.ended
@@ -119,6 +121,11 @@ class DailyDigest:
         text = abridged(message, LINE_CHARACTERS)
         self._lost.add(topic or rule, _Topic(rule, time, text, {action: count}, False, ended))
         self._save_lost()
+
+    @property
+    def is_falling_due(self) -> bool:
+        """Its time has come, but a write at this very instant has got ahead of its timer."""
+        return self.schedule.due <= self._clock.now
 
     def retry(self) -> None:
         if self.is_due:
@@ -235,7 +242,8 @@ class DailyDigest:
         text, count = " ".join(topic.message.split()), max(topic.counts.values())
         if not ("/" in topic.rule or text.startswith((topic.rule, RESOLVED + topic.rule))):
             text = f"{topic.rule}: {text}"  # Shoal's own rules have a slash, and say what they mean
-        notes = [f"{count:,} times"] * (count > 1) + ["still firing"] * topic.is_still_held
+        since = f" since {self._clock.local(topic.first):%R}" if topic.first < topic.time else ""
+        notes = [f"{count:,} times{since}"] * (count > 1) + ["still firing"] * topic.is_still_held
         if (ended := topic.ended) and ended.time is not None:
             notes.append(f"over at {self._clock.local(ended.time):%R}")
         if ended and (rule := self._compiled.get(topic.rule)) and ended.key in rule.firing:

@@ -148,7 +148,7 @@ class Judge:
         if outcome == "act" and is_cooling and not self._notifier.has_begun_cooldown(notice):
             outcome, verdict.reason = "silence", "another notice began the cooldown meanwhile"
         if outcome == "act":
-            if not self._notifier.inhibit(notice, instance):
+            if not self._notifier.inhibit(notice, instance, is_late=True):
                 self._notifier.act(notice, instance, verdict)
             return
         self._log.record(notice, outcome, verdict)

@@ -180,10 +180,16 @@ class Notifier:
         )
         return self.started + _START_UP_SECONDS * is_unread
 
-    def inhibitor(self, rule: str, key: str | None) -> str | None:
-        """The rule in `unless` that is firing. Rules over the same keys are matched key by key."""
+    def inhibitor(self, rule: str, key: str | None, past_write: str | None = None) -> str | None:
+        """The rule in `unless` that is firing. Rules over the same keys are matched key by key.
+
+        `past_write` is the key of an event that has waited. An `each` rule of that key let it pass,
+        and fires now only for a later event.
+        """
         compiled = self._compiled[rule]
         for other in compiled.inhibited_by:
+            if past_write and other.rule.on == "each" and other.is_caused_by(past_write):
+                continue
             is_paired = other.is_paired_with(compiled)
             for firing_key in other.firing & {key} if is_paired else other.firing:
                 carried = other.instances[firing_key].carried
@@ -191,9 +197,10 @@ class Notifier:
                     return other.rule.name
         return None
 
-    def inhibit(self, notice: Notice, instance: RuleInstance | None) -> bool:
+    def inhibit(self, notice: Notice, instance: RuleInstance | None, is_late: bool = False) -> bool:
         """Stop the notice if a rule in `unless` is firing. Returns whether it was stopped."""
-        if (inhibitor := self.inhibitor(notice.rule, notice.key)) is None:
+        past_write = notice.cause if is_late and notice.firing_since is None else None
+        if (inhibitor := self.inhibitor(notice.rule, notice.key, past_write)) is None:
             return False
         firing = firing_of(notice, self._compiled)
         if not firing or firing.waiting != "rule":
@@ -242,6 +249,9 @@ class Notifier:
     ) -> bool:
         """Stop the notice if a limit says so. Returns whether it was stopped."""
         is_new = not firing or firing.waiting not in ("governor", "limit")
+        if firing and instance and not is_new and self.digest and self.digest.is_falling_due:
+            self.wait(instance, firing, firing.waiting, self._clock.now)  # it may stand for this
+            return True
         if not (held := self.limiter.check_limits(notice, verdict, is_new, notice.firing_since)):
             return False
         if firing and instance:

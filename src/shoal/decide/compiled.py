@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from fnmatch import fnmatchcase
 from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 from zlib import crc32
@@ -90,6 +91,10 @@ class CompiledRule:
         keys.update(self.error_keys, rule.triggers, self.by.keys if self.by else ())
         keys.update(rule.attach, self.action_keys, rule.context if self.may_ask else ())
         self.keys = keys - {IT, IT_KEY, TIME_OF_DAY}  # what it reads, besides `for_each`
+
+    def is_caused_by(self, key: str) -> bool:
+        pattern = self.rule.for_each
+        return key in self.causes or bool(pattern and fnmatchcase(key, pattern))
 
     def is_paired_with(self, other: CompiledRule) -> bool:
         """Rules over the same keys, or the same values, see each other instance by instance."""

@@ -73,6 +73,10 @@ class ScheduleTimer:
             self._mark_done(clock.present + clock.skew)
         self.plan()
 
+    @property
+    def due(self) -> float:
+        return self._timer.due
+
     def plan(self) -> None:
         """Set the timer. Call this again when the wall clock steps."""
         wall = self._clock.present + self._clock.skew
