@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -206,7 +207,9 @@ def _status_error(reply: HttpReply, key: str) -> LlmError:
     what = f"the model's server answered {reply.status}"
     if reply.retry_after is not None:
         what += f" (try again in {format_duration(reply.retry_after)})"
-    return _server_error(what, error or reply.body.decode(errors="replace"), key)
+    text = reply.body.decode(errors="replace")
+    title = re.search(r"(?i)<title>([^<]*)", text)  # of a proxy's page, whose markup says no more
+    return _server_error(what, error or (title[1] if title else text), key)
 
 
 def _server_error(what: str, error: Any, key: str) -> LlmError:

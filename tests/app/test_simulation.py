@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from datetime import datetime
 
 import pytest
 
-from shoal import ShoalError, time_limit
+from shoal import Permanent, ShoalError, time_limit
 from shoald import App, ConfigError
 from tests.support import eventually
 
@@ -130,6 +131,40 @@ def test_an_action_that_raises_has_failed_as_it_would_in_a_daemon(app):
             sim.set("job", 1)
         assert reasons == ["book failed: LookupError: no roofer"]
         assert sim.get("booked.ok") is False
+
+
+def test_the_model_is_asked_though_the_evidence_fails():
+    app, asked = App("t", llm={"url": "http://127.0.0.1:1/v1", "model": "m"}), []
+
+    def lookup(decision):
+        raise KeyError("no bike")
+
+    app.rule("t", trigger="k", ask="?", evidence=[lookup], action=app.action("note", kind="log"))
+    with app.simulate(actions=True, model=lambda question: asked.append(question) or {}) as sim:
+        with pytest.raises(KeyError):
+            sim.set("k", 1)
+        sim.advance("5m")
+        assert fired(sim) == ["t"]
+    assert len(asked) == 1 and "no bike" in json.dumps(asked)
+
+
+def test_an_event_that_does_not_fit_reaches_a_handler_that_also_takes_a_dict(app):
+    handed = []
+
+    @dataclass
+    class Report:
+        id: str
+
+    def human(report: Report | dict):
+        handed.append(report)
+
+    @app.action(on_failure=human)
+    def book(report: Report): ...
+
+    app.rule("book", trigger="report", action=book)
+    with app.simulate(actions=True) as sim, pytest.raises(Permanent, match="not str"):
+        sim.set("report", {"id": 7})
+    assert handed == [{"id": 7}]
 
 
 def test_an_initializer_that_fails_fails_the_simulation(app):

@@ -233,3 +233,10 @@ def test_unless_does_not_hold_an_event_for_a_later_one_that_came_while_it_waited
     run = Driver(text + rule("true", trigger="x", unless=["urgent"], ask="Is it bad?") + LLM)
     run.set(10, x="towels").set(11, {key: "smoke"}).reply(12, answer(100))
     assert [r["outcome"] for r in run.records() if r["message"] == "r: towels"] == [outcome]
+
+
+def test_the_model_sees_an_event_with_no_value_of_by_alone():
+    run = Driver(rule("true", trigger="m", by='m["plate"]', ask="Is it bad?") + LLM)
+    run.set(0, m={"text": "first"}).reply(1, answer(100)).set(2, m={"text": "second"})
+    (call,) = run.calls.values()
+    assert "second" in call.text and "first" not in call.text

@@ -101,6 +101,7 @@ REFUSAL = {"message": {"content": None, "refusal": "I cannot help with that."}}
         (200, completion("<think>hm</think>" + "x" * 999 + " end"), "invalid", "x end'"),
         (200, verdict(101), "invalid", "<= 100"),
         (200, b"<html>Sign in</html>", "invalid", "not a chat completion: '<html>Sign in"),
+        (502, b"<html><title>Bad Gateway</title><body>", "error", "answered 502 Bad Gateway"),
         (200, completion(None, "length"), "invalid", "before it began to answer"),
         (200, body(choices=[REFUSAL]), "refused", "refused to answer: I cannot help with that."),
         (400, body(error=AZURE), "filtered", "filter stopped the question (violence): Policy"),
@@ -110,7 +111,7 @@ REFUSAL = {"message": {"content": None, "refusal": "I cannot help with that."}}
         (200, body(choices=[{"error": {"message": "Lost"}}]), "error", "an error: Lost"),
         (404, body(error="model 'm' not found"), "error", "404 model 'm' not found"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_each_way_of_not_answering_is_named_with_an_excerpt(status, reply, kind, why):
     with FakeModel(status, reply) as model:

@@ -293,7 +293,8 @@ def test_the_digest_tells_once_of_what_was_lost_or_is_still_held_and_not_of_what
     (digest,) = digests(run.set(DAY + HOUR, y=0).until(4 * DAY))
     assert digest["time"] == "2030-01-08T08:00:00+00:00"
     assert digest["message"] == (
-        "3 notices were held\nTue 00:00 muted (still firing)\nTue 01:00 door: b (2 times since 00:00)"
+        "3 notices were held\nTue 00:00 muted (still firing)\n"
+        "Tue 01:00 door: b (2 times since 00:00)"
     )
 
 

@@ -173,6 +173,19 @@ def test_a_dead_workers_batch_runs_whole_once_more_unless_that_is_its_last_chanc
     assert (calls.result(20), batches) == ([0, 1, 2], sizes)
 
 
+def test_a_worker_that_stalls_past_a_tasks_timeout_does_not_start_it(bus, working):
+    started = []
+
+    def stall(task):
+        return eventually(lambda: bus.status(task.id).state == "failed" or bus.claim("w", "none"))
+
+    worker = working({"k": started.append}, accepts=stall)
+    late = bus.future(bus.submit("k", timeout=0.05, attempts=1))
+    assert late.exception(20)
+    eventually(lambda: not worker._running)
+    assert started == []
+
+
 def test_an_async_batch_is_cancelled_with_its_last_task(bus, working):
     stopped = threading.Event()
 

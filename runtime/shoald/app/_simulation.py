@@ -202,7 +202,10 @@ class Simulation:
             found = {name: {"not_run": "this is a simulation"} for name in names}
             for name in self._real.intersection(names):
                 payload = record | {"id": "evidence", "task": "evidence", "action": name}
-                found[name] = to_json(self._run(name, payload)[0])
+                try:
+                    found[name] = to_json(self._attempt(name, payload)[0])
+                except Permanent as error:
+                    found[name] = {"failed": str(error)}
             text = prompt.with_evidence(text, found, self._config.llm.max_prompt)
         if (given := model(json.loads(text))) is None:
             return "the test's model gave no answer"
@@ -222,8 +225,12 @@ class Simulation:
         log.warning("rule %s: %s", rule, why)
 
     def _perform(self, name: str, payload: dict[str, Any]) -> list[KeyWrite]:
+        return self._attempt(name, payload)[1] if name in self._real else []
+
+    def _attempt(self, name: str, payload: dict[str, Any]) -> tuple[object, list[KeyWrite]]:
+        """An exception is kept for the caller, and is a `Permanent` failure to the rules."""
         try:
-            return self._run(name, payload)[1] if name in self._real else []
+            return self._run(name, payload)
         except Exception as error:
             self._raised.append(error)
             kind = "" if isinstance(error, Permanent) else f"{type(error).__name__}: "

@@ -159,7 +159,8 @@ def _inputs(inputs: Record) -> Iterator[str]:
 
 
 def _about_decision(record: Record) -> Iterator[str]:
-    yield f"{record['rule']}: {record['outcome']} at {record['time']}"
+    when = "; it was decided at" if "decided" in record else " at"
+    yield f"{record['rule']}: {record['outcome']}{when} {record['time']}"
     yield f"  because  {record['reason']}"
     yield f"  score    {record['score']:.2f}, from the {record['system']} system"
     for name in ("error", "message", "wording", "topic", "action", "task", "until", "exhausted"):

@@ -77,7 +77,7 @@ def _swarm(swarm: State) -> Iterator[str]:
 
 def tables(state: State) -> list[TextTable]:
     failures = failing_captures, failed_actions
-    makers = processes, *failures, firing, workers, nodes, counters, latencies, alerts
+    makers = processes, *failures, firing, workers, nodes, alerts, counters, latencies
     return [make(state) for make in makers]
 
 

@@ -23,12 +23,11 @@ from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import QUIET, InstanceState, RuleInstance, load_instances
 from shoal.decide.prompt import cut
 from shoal.decide.saved_state import VOLATILE, entry_name
-from shoal.decide.scope import IT, IT_KEY, UNKNOWN, Scope, StatefulCall, Thunk
+from shoal.decide.scope import IT, IT_KEY, NO_VALUE, UNKNOWN, Scope, StatefulCall, Thunk
 from shoal.decide.unrouted import UnroutedWrites
 from shoal.time_limit import time_limited
 from shoal.units import DAY
 
-NO_VALUE = "(none)"  # the key of the instance for writes that have none
 MAX_VALUES = 100_000
 MAX_VALUE_CHARACTERS = 4096
 _KEY_CHARACTERS = 200
@@ -175,7 +174,8 @@ class ValueRouter(RuleInstance):
         cached.time, cached.value = present
 
     def _remember(self, key: str | None, written: list[CachedKey]) -> None:
-        own = self.recent[key] = self.recent.pop(key, {})
+        own = self.recent.pop(key, {})
+        own = self.recent[key] = {} if key == NO_VALUE else own
         for cached in written:
             recent = own.setdefault(cached.key, deque(maxlen=RECENT_VALUES))
             recent.append((cached.time, cut(to_json(cached.value), 500, 16, depth=3)))

@@ -18,6 +18,7 @@ from shoal.decide.policy import Fusion, Outcome, Policy
 from shoal.decide.prompt import Answer, excerpt
 from shoal.decide.rule import doubt, fallback
 from shoal.decide.saved_state import SavedState
+from shoal.decide.scope import NO_VALUE
 
 if TYPE_CHECKING:
     from shoal.decide._notifier import Notifier
@@ -56,7 +57,7 @@ class Judge:
         rule = instance.rule
         if rule.learn and (recall := self._learning.answer(notice, self.llm_queue.can_spare())):
             return self._on_result(notice, recall, None)
-        earlier = self._topics.about(notice.topic)
+        earlier = [] if notice.key == NO_VALUE else self._topics.about(notice.topic)
         call = partial(build_call, notice, instance, earlier, self._clock, self._policy)
         self.llm_queue.ask(notice, form_of(notice, instance), call)
 

@@ -148,10 +148,10 @@ class Rule(Settings, frozen=True, kw_only=True):
     pair of values, write `'[log["ip"], log["user"]]'`.
 
     If the key is the rule's `trigger` and the rule has no window or other memory of it, the writes
-    for which the expression is unknown or empty share the instance `(none)`. Otherwise they belong
-    to no instance. Nor does a value that was only restored after a reboot, or retained by a broker.
-    Rules with the same `by` see each other value by value in `unless` and `firing`. Editing `by`
-    starts the rule afresh.
+    for which the expression is unknown or empty share the instance `(none)`, though a model is
+    shown each alone. Otherwise they belong to no instance. Nor does a value that was only restored
+    after a reboot, or retained by a broker. Rules with the same `by` see each other value by value
+    in `unless` and `firing`. Editing `by` starts the rule afresh.
 
     A value that has never been written has no instance. To hear that one is missing from the start,
     give it a rule of its own, as in `'count_over(log["host"] == "db1", "5m") == 0'`.

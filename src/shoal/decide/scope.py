@@ -11,6 +11,7 @@ Thunk = Callable[[], Any]
 
 IT: Final = "it"
 IT_KEY: Final = "it_key"
+NO_VALUE = "(none)"  # `it_key` for writes with no value of `by`, which have nothing in common
 TIME_OF_DAY: Final = "time_of_day"
 IDLE_MINUTES: Final = "idle_minutes"
 INTERACTION: Final = "user.interaction"

@@ -357,6 +357,8 @@ class Worker:
             return call_batch(self._batched[kind], running, self._accepts, self._hide)
         if kind is None or (self._accepts and not self._accepts(task)):
             raise TaskRefused
+        if time.monotonic() >= running.limit:  # The next task of its group may have begun.
+            raise TimeoutError("its time was up before it could start")
         handler: Handler = self._handlers[kind]
         return handler(task)
 

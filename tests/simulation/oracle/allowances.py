@@ -119,6 +119,9 @@ def _may_differ_after(evidence, rule, reboot):
         or (rule.is_paced and evidence.trace.times("step_clock"))
         or any(each.origin != "reboot" for each, _ in unread)
         or (calm < off and _is_due(evidence, rule, calm, off))
+        or any(
+            calm < at <= off and evidence.is_unsaved(at, r) for at, r in evidence.actual[rule.name]
+        )
         or evidence.changes(rule, on, inf, evidence.stale)
         or any(
             calm - GRACE <= at <= on + _KEYS_RETURN and "escalation" in record

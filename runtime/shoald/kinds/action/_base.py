@@ -249,7 +249,7 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
 
     It runs for each failure, and its decision's `reason` and `message` say what failed, why, and
     for what. If both actions are functions that take the event, it is handed the other's. An
-    event that does not fit its type fails both, so give this one an `on_failure` that takes none.
+    event that does not fit its type fails both, unless this one declares `Ticket | dict`, say.
 
     This is the work of a rule called `NAME/on_failure`, which is urgent if an urgent rule uses the
     action. Otherwise the governor may hold it, as in quiet hours, and sends it afterwards if the
@@ -267,10 +267,11 @@ class Action(Part, frozen=True, kw_only=True, tag_field="kind"):
     approve: Approval | None = None
     """Hold each run until a person approves it.
 
-    A run that waits holds no process and spends no attempt, and later notices of the same rule
-    instance to this action wait behind it. A task that no rule submitted gets a record too, under
-    the rule `(submitted)`. A run that is denied or lapses gives back what it used of `limit`, and
-    does not make the daemon unhealthy. A lapse raises an alert with the topic `approval.ACTION`.
+    A run that waits holds no process and spends no attempt. Later notices of the same instance to
+    this action wait behind it, but the events of an `each` rule do not. A task that no rule
+    submitted gets a record too, under the rule `(submitted)`. A run counts against `limit` while it
+    waits. If it is denied or lapses, it stops counting, and does not make the daemon unhealthy. A
+    lapse raises an alert with the topic `approval.ACTION`.
 
     An approval is for one run, with all its attempts. `shoal tasks retry` asks again, and so may a
     run that a reboot cut short. If a reload changes what the action does, a new request replaces
