@@ -4,6 +4,7 @@ import random
 import re
 import signal
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 
@@ -134,3 +135,31 @@ def test_a_table_goes_on_after_a_reload_changes_the_column_that_rules_read(tmp_p
         daemon.reload(config.replace("t.x", "t.y"))
         reached = daemon.board.get("t.y", 0)
         eventually(lambda: daemon.board.get("t.y", 0) > reached + 20)
+
+
+def test_a_log_that_grew_while_the_daemon_was_stopped_was_not_silent(tmp_path, board_name):
+    config = """
+        capture.log = { kind = "tail", path = "app.log" }
+        action.note = { kind = "append", path = "alerts.jsonl" }
+        rule = [
+            { name = "silent", by = "log", when = 'age(log) > "3s"', action = "note" },
+            { name = "line", trigger = "log", action = "note" },
+        ]
+    """
+    (log := tmp_path / "app.log").touch()
+
+    def told():
+        return [message for message, _ in alerts(tmp_path)]
+
+    with Daemon(tmp_path, board_name, config) as daemon:
+        log.write_text("east\nwest\n")
+        eventually(lambda: len(told()) >= 2)
+        daemon.stop()
+        before = told()
+        eventually(lambda: time.time() > daemon.board.read("log").time + 3)
+        with log.open("a") as file:
+            file.write("east\n")
+        daemon.start()
+        eventually(lambda: "silent:west" in told() and told().count("line: east") == 2)
+        later = told()[len(before) :]
+    assert later[0] == "line: east"

@@ -35,10 +35,9 @@ class Escalations:
         firing, settings, now = instance.firing, instance.rule.escalate, self._clock.present
         if not (firing and settings) or firing.escalation or firing.acknowledged:
             return
-        is_first = self._actions[action].disturbs or not (
-            instance.compiled.disturbs and firing.parts
-        )
-        if is_first if settings.after else sent.waiting == "limit":
+        awaits_page = instance.compiled.disturbs and firing.parts
+        is_answerable = self._actions[action].disturbs or not awaits_page
+        if is_answerable if settings.after else sent.waiting == "limit":
             firing.escalation = Firing(
                 now, None, topic=sent.topic, message=sent.sent or sent.message
             )

@@ -34,7 +34,7 @@ class Held(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """Of a lost notice whose firing is over."""
+    """What a digest needs to know of a lost notice whose firing is over."""
 
     key: str | None  # of its instance
     time: float | None  # None if the notice is the all-clear, and so says that itself

@@ -266,45 +266,39 @@ class Notifier:
     def resolve(self, instance: RuleInstance, firing: Firing, cause: CachedKey | None) -> None:
         """The firing is over. Whoever was told of it is told so, whatever the allowances say."""
         rule, actions = instance.rule, self._policy.actions
-        has_escalated = firing.escalation and firing.escalation.sent is not None
-        for name, part in firing.named_parts() if firing.waiting else ():
-            if name == ESCALATION or not (part.verdict and part.verdict.action in actions):
-                continue
-            if part.waiting in ("governor", "limit"):
-                action = part.verdict.action
-                is_told = part.is_hold_told or (has_escalated and not actions[action].disturbs)
-                message = None if is_told else part.message or rule.name
-                since = part.since if part.sent is None else None  # a reminder's is not kept
-                ended = Ended(instance.key, self._clock.now)
-                self.limiter.lose(
-                    rule.name,
-                    part.topic,
-                    message,
-                    action,
-                    part.waiting,
-                    since=since,
-                    ended=ended,
-                )
-            elif part.waiting == "group":
-                self.groups.cleared(instance, part)
+        self._give_up_waiting(instance, firing)
         if not rule.resolved or not (told := told_actions(instance.compiled, firing)):
             return
         notice = self.composer.compose(instance, cause, is_resolved=True)
         parts = (part for _, part in firing.named_parts())
         notice.topic = next(p.topic for p in parts if p.sent is not None or p.exhausted)
         reason = "its key ended" if instance.it and not instance.it.exists else "the rule cleared"
-        alone = (
-            notice if rule.resolved_message else replace(notice, message=RESOLVED + notice.message)
-        )
+        prefix = "" if rule.resolved_message else RESOLVED
+        alone = replace(notice, message=prefix + notice.message)
         for action in resolving_actions(rule, told, actions):
-            if self.limiter.keep_for_morning(
-                alone, verdict := Verdict(action, notice.score, reason)
-            ):
+            verdict = Verdict(action, notice.score, reason)
+            if self.limiter.keep_for_morning(alone, verdict):
                 continue
             if rule.group:  # which says "Resolved" once for all
                 self.groups.resolved(rule, action, notice.key or "", notice.topic, notice.message)
             else:
                 self.limiter.send_resolved(alone, verdict)
+
+    def _give_up_waiting(self, instance: RuleInstance, firing: Firing) -> None:
+        """Of a firing that is over, a notice that is held is lost, and one in a group stays."""
+        rule, actions = instance.rule.name, self._policy.actions
+        has_escalated = firing.escalation and firing.escalation.sent is not None
+        for name, part in firing.named_parts() if firing.waiting else ():
+            if name == ESCALATION or not (part.verdict and part.verdict.action in actions):
+                continue
+            if part.waiting in ("governor", "limit"):
+                action, ended = part.verdict.action, Ended(instance.key, self._clock.now)
+                is_told = part.is_hold_told or (has_escalated and not actions[action].disturbs)
+                message = None if is_told else part.message or rule
+                since = part.since if part.sent is None else None  # a reminder's is not kept
+                self.limiter.lose(rule, part.topic, message, action, part.waiting, 1, since, ended)
+            elif part.waiting == "group":
+                self.groups.cleared(instance, part)
 
     def failed(self, record: dict[str, Any], action: str) -> None:
         """The decision's task did not succeed, or did so only when retried by hand.

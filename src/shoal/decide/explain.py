@@ -135,10 +135,9 @@ def _firing(engine: Engine, instance: RuleInstance, firing: Firing, topic: str) 
         who, at = firing.acknowledged
         why.append(f"{who} acknowledged it {format_duration(now - at)} ago")
     elif rule.escalate and not firing.escalation:
-        after = rule.escalate.after
-        when = (
-            f"{format_duration(after)} after somebody is told" if after else "at its action's limit"
-        )
+        when = "at its action's limit"
+        if rule.escalate.after:
+            when = f"{format_duration(rule.escalate.after)} after somebody is told"
         why.append(f"it will escalate to {rule.escalate.action} {when}")
     for name, part in firing.named_parts():
         title = "escalation: " if name == ESCALATION else f"{name}: " if name else ""
