@@ -19,6 +19,8 @@ from shoal.tasks.record import (
 )
 from shoal.tasks.worker_info import name_of
 
+KEEP_PLACE = -1.0  # in place of a pause, for a task that was claimed by mistake
+
 
 def own_shard(keys: Keys) -> str:
     """The key in which this process counts the tasks that it ends."""
@@ -84,7 +86,8 @@ def end_attempt(
         record.attempt -= 1
     if outcome == "refused":
         record.refused = (record.refused or {}) | {name_of(record.worker or ""): now}
-    if pause or outcome == "postponed":  # otherwise it keeps its place in the queue
+    # Otherwise it keeps its place in the queue.
+    if (pause or outcome == "postponed") and pause != KEEP_PLACE:
         record.ready_at = now + (pause or 0.0)
     tx.set(keys.open_ + name, record.pack())
     tx.set(keys.bell, None)

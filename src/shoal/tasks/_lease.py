@@ -6,6 +6,7 @@ from typing import Any
 
 from shoal.board import encode
 from shoal.tasks._core import LeaseFields
+from shoal.tasks._endings import KEEP_PLACE
 from shoal.tasks._failure import Failure
 from shoal.tasks._gather import ResultOfTask, futures_in, is_gathered
 from shoal.tasks._transitions import backoff, lease_lost
@@ -75,7 +76,7 @@ class Lease(LeaseFields):
 
     def _put_back(self) -> None:
         """`postpone`, to the place in the queue that it had."""
-        self._release("postponed", None, min(0.0, self._record.ready_at - time.time()))
+        self._release("postponed", None, KEEP_PLACE)
 
     def _release(self, outcome: str, error: Failure | None, pause: float | None) -> None:
         self._transitions.release(self._record.id, self._record.revision, outcome, error, pause)
