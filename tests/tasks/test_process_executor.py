@@ -143,14 +143,18 @@ def test_a_result_is_mapped_and_outlives_the_executor_without_keeping_the_rest(m
 
 def test_results_kept_from_many_executors_keep_few_files_open(monkeypatch):
     monkeypatch.setattr("shoal.executor._pool.MOST_BOARDS_KEPT", 2)
+
+    def open_files():
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
     results, files = [], []
     for n in range(5):
         with Executor(1, multiprocessing.get_context("fork")) as pool:
             results.append(pool.submit(np.full, 1 << 15, n).result(20))
         del pool
-        gc.collect()
-        files.append(len(os.listdir("/proc/self/fd")))
-    assert files[-1] <= files[1]
+        files.append(open_files())
+    eventually(lambda: open_files() <= files[1])  # the last pool's thread may still be ending
     assert [set(each) for each in results] == [{n} for n in range(5)]
 
 
