@@ -1,6 +1,6 @@
 """Running a config's own `[[test]]` tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -31,9 +31,14 @@ def unread_keys(test: Test, pipeline: Pipeline, read: set[str]) -> Iterator[str]
         if key in read or any(fnmatchcase(key, pattern) for pattern in patterns):
             continue
         hint = nearest(key, read)
-        if isinstance(value, dict) and any(each.startswith(f"{key}.") for each in read):
+        if _lacks_quotes(key, value, read):
             hint = ": to set a dotted key, put it in quotes"
         yield f'no rule reads the key "{key}"{hint}'
+
+
+def _lacks_quotes(key: str, value: object, read: Iterable[str]) -> bool:
+    """Whether TOML has made a table of what was meant as a dotted key."""
+    return isinstance(value, dict) and any(each.startswith(f"{key}.") for each in read)
 
 
 def failures(test: Test, pipeline: Pipeline) -> Iterator[str]:
@@ -114,6 +119,6 @@ def _about_tables(test: Test, expected: Expectation, config: Config) -> Iterator
     when = next((rule.condition for rule in config.rule if rule.name == expected.rule), "true")
     read = Expression(when).keys
     for key, value in ((k, v) for step in test.inputs for k, v in step.set.items()):
-        if isinstance(value, dict) and any(each.startswith(f"{key}.") for each in read):
+        if _lacks_quotes(key, value, read):
             yield f'  the key "{key}" was set to a table: to set a dotted key, put it in quotes'
             return

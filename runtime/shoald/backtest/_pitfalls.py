@@ -50,10 +50,9 @@ def of_governor(config: Config) -> Iterator[str]:
     elif idle and guarded and not any(action.rationed for action in guarded):
         yield f"governor: nothing is held by {', '.join(idle)}, because of `rationed = false`"
     elif (digest := governor.digest) and governor.quiet_hours:
-        hour, minute = map(int, digest.at.split(":"))
         end = governor.quiet_minutes()[1]
         is_guarded = digest.action in unhurried and actions[digest.action].disturbs
-        if is_guarded and 0 < (hour * 60 + minute - end) % 1440 <= _MORNING_MINUTES:
+        if is_guarded and 0 < (digest.minute_of_day - end) % 1440 <= _MORNING_MINUTES:
             at = f"{end // 60:02}:{end % 60:02}"
             yield (
                 f"governor.digest: what is still firing at {at}, when quiet hours end, is sent one "

@@ -101,7 +101,7 @@ class DailyDigest:
         # It falls due first of all, to keep back what it can stand for. It is sent last of all, so
         # that the rest of what quiet hours release at the same instant is not called held.
         self._timer = Timer((inf, "~digest"), self._send)
-        hour, minute = map(int, settings.at.split(":"))
+        hour, minute = divmod(settings.minute_of_day, 60)
         daily = Rule(name="/digest", action="", schedule=f"{minute} {hour} * * *", catch_up=3 * DAY)
         self.schedule = ScheduleTimer(
             daily, -1, clock, saved, self._fall_due, lambda: False, lambda *_: None

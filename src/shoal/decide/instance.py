@@ -170,8 +170,9 @@ class RuleInstance(Scope):
                 cache.keep_recent(cached, is_deep=not compiled.is_sure)
 
     def _bind_template(self, template: Template | None, field: str) -> Callable[[], str] | None:
-        report = partial(self.report, field=field)
-        return template.bind(self, self.inputs, report) if template else None
+        if template is None:
+            return None
+        return template.bind(self, self.inputs, partial(self.report, field=field))
 
     def _watched(self) -> set[CachedKey]:
         if self.rule.on == "heartbeat":

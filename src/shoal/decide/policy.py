@@ -36,6 +36,11 @@ class Digest(Settings, frozen=True, kw_only=True):
         if not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", self.at):
             raise ValueError('`at` is a time of day, as in "08:00"')
 
+    @property
+    def minute_of_day(self) -> int:
+        hour, minute = map(int, self.at.split(":"))
+        return hour * 60 + minute
+
 
 class Governor(Settings, frozen=True, kw_only=True):
     """How much each recipient may be disturbed, by the actions that have `disturbs`.
@@ -102,8 +107,7 @@ class Governor(Settings, frozen=True, kw_only=True):
         """The digest's action, if that is sent just as quiet hours end."""
         if not (self.digest and self.quiet_hours):
             return None
-        hour, minute = map(int, self.digest.at.split(":"))
-        return self.digest.action if hour * 60 + minute == self.quiet_minutes()[1] else None
+        return self.digest.action if self.digest.minute_of_day == self.quiet_minutes()[1] else None
 
     def quiet_minutes(self) -> tuple[int, int]:
         """The minutes of the day at which quiet hours begin and end; equal if there are none."""
