@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal.board import encode
 from shoal.tasks._core import LeaseFields
@@ -13,6 +13,21 @@ from shoal.tasks._transitions import backoff, lease_lost
 from shoal.tasks._validation import duration, number
 from shoal.tasks.store import TRANSIENT_ERRORS
 from shoal.tasks.task import LeaseLost
+
+
+class Encoded(NamedTuple):
+    data: bytes
+
+
+def snapshot(result: Any) -> Any:
+    """A result that is to be reported later, by when its handler may have reused the object.
+
+    What cannot be encoded is left as it is, for `complete` to defer or refuse.
+    """
+    try:
+        return Encoded(encode(result))
+    except Exception:
+        return result
 
 
 class Lease(LeaseFields):
@@ -36,7 +51,7 @@ class Lease(LeaseFields):
         and the task ends when those do.
         """
         try:
-            encoded = encode(result)
+            encoded = result.data if type(result) is Encoded else encode(result)
         except TypeError:
             if not is_gathered(result):
                 raise

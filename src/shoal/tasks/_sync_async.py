@@ -7,9 +7,13 @@ then sent None.
 """
 
 from collections.abc import Callable, Generator
-from typing import TypeVar, cast
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from shoal.board import Board
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 T = TypeVar("T")
 Waits = Generator[tuple[str, int, float] | Callable[[], None], int | None, T]
@@ -48,6 +52,16 @@ async def run_async(board: Board, waits: Waits[T]) -> T:
             version = (await board.aio.wait(key, after=after, timeout=seconds)).version
         except TimeoutError:
             version = None
+
+
+async def run_to_the_end(threads: "Executor", call: Callable[[], None]) -> None:
+    """Make the call on one of the threads, and wait for it even if cancelled meanwhile."""
+    import asyncio
+
+    ended = asyncio.wrap_future(threads.submit(call))
+    while not ended.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.shield(ended)
 
 
 async def _on_a_thread(call: Callable[[], None]) -> None:

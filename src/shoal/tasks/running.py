@@ -2,12 +2,15 @@
 
 import logging
 import math
+import os
+import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from shoal.errors import BoardFull, ShoalError
 from shoal.tasks._eviction import ResultsHeld
@@ -17,6 +20,7 @@ from shoal.tasks._transitions import Transitions
 from shoal.tasks.record import TaskRecord
 from shoal.tasks.task import LeaseLost, Permanent, Retry, TaskFailed
 
+TOO_LATE = "its time was up before it could start"
 _UNSTORABLE = TypeError, ValueError, OverflowError, RecursionError, BoardFull
 
 log = logging.getLogger("shoal.tasks")
@@ -35,6 +39,7 @@ class RunningTask:
     cancel: Callable[[], object] | None = None  # stops its coroutine; for any thread
     slot: tuple[str, int] | None = None  # a key and its version, while an executor renews the lease
     others: Sequence["RunningTask"] = ()  # the rest of the batch that it leads
+    returned: float | None = None  # when its coroutine did; the report may come later
     is_done: bool | None = None  # once it has been reported
 
     @property
@@ -70,12 +75,10 @@ class RunningTask:
                 lease.postpone(error.after)
             else:
                 why = hide(describe(error))
-                _, kind, traceback, _ = Failure.of(error)
+                _, kind, stack, _ = Failure.of(error)
                 # A result that could not be stored ends the task too, but a later one may fit.
                 lease.fail(
-                    Failure(
-                        why, kind, traceback and hide(traceback), isinstance(raised, Permanent)
-                    ),
+                    Failure(why, kind, stack and hide(stack), isinstance(raised, Permanent)),
                     permanent=isinstance(error, Permanent),
                 )
                 unexpected = None if isinstance(error, Permanent | ShoalError) else error
@@ -109,3 +112,16 @@ def keep_leases(
             with suppress(LeaseLost):
                 running.lease.renew()
             running.renewed = now
+
+
+def exit_forked_child(error: BaseException | None) -> NoReturn:
+    """A child that a handler forked has left the handler. The task is still its parent's."""
+    code = error.code if isinstance(error, SystemExit) else error
+    with suppress(OSError, ValueError):
+        if isinstance(code, BaseException):
+            traceback.print_exception(code)
+        elif not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else int(code is not None))

@@ -2,22 +2,21 @@
 
 import itertools
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from shoal.errors import BoardClosed
 from shoal.tasks import _identity, worker_options
 from shoal.tasks._alerts import alert_hourly
 from shoal.tasks._batch import BatchCollector, call_batch, outcomes
 from shoal.tasks._eviction import ResultsHeld
-from shoal.tasks._lease import Lease
-from shoal.tasks._sync_async import Waits, run_async, run_blocking
+from shoal.tasks._lease import Encoded, Lease, snapshot
+from shoal.tasks._sync_async import Waits, run_async, run_blocking, run_to_the_end
 from shoal.tasks._validation import LONGEST_KIND, duration, number, positive, text
 from shoal.tasks.bus import TaskBus
 from shoal.tasks.dispatch import Dispatch
@@ -26,7 +25,7 @@ from shoal.tasks.fleet.offers import claimer_for
 from shoal.tasks.fleet.scheduler import FleetScheduler
 from shoal.tasks.fleet.stuck import StuckDetector
 from shoal.tasks.function import BatchFunction, TaskFunction
-from shoal.tasks.running import RunningTask, TaskRefused, keep_leases
+from shoal.tasks.running import TOO_LATE, RunningTask, TaskRefused, exit_forked_child, keep_leases
 from shoal.tasks.store import RETRY_SECONDS, TRANSIENT_ERRORS, TransientErrorLog
 from shoal.tasks.task import Handler, Retry, Task, running_task
 from shoal.tasks.worker_info import WorkerInfo
@@ -153,6 +152,8 @@ class Worker:
         slots = asyncio.Semaphore(self._info.concurrency)
         coroutines: dict[asyncio.Task[None], RunningTask] = {}
         threads = ThreadPoolExecutor(self._info.concurrency, f"{self.id} slot")
+        # The journal takes one writer at a time, and malloc keeps spare memory for each thread.
+        writer = ThreadPoolExecutor(1, f"{self.id} journal")
 
         def ended(work: "asyncio.Task[None]") -> None:
             running = coroutines.pop(work)
@@ -164,7 +165,7 @@ class Worker:
         with self._in_service():
             try:
                 while await slots.acquire() and (running := await self._wait_for_task_async()):
-                    work = asyncio.create_task(self._run_handler_async(running, threads))
+                    work = asyncio.create_task(self._run_handler_async(running, threads, writer))
                     coroutines[work] = running
                     work.add_done_callback(ended)
                 if coroutines:
@@ -175,6 +176,7 @@ class Worker:
                 if coroutines:
                     await asyncio.wait(coroutines)
                 threads.shutdown(wait=False)
+                writer.shutdown(wait=False)
 
     def stop(self) -> None:
         """Take no more tasks. `run` and `serve` return once the running ones have ended."""
@@ -305,14 +307,15 @@ class Worker:
         running.record.cpu = time.thread_time() - cpu
         self._report_all(running, result, error)
 
-    async def _run_handler_async(self, running: RunningTask, threads: "Executor") -> None:
+    async def _run_handler_async(
+        self, running: RunningTask, threads: "Executor", writer: "Executor"
+    ) -> None:
         import asyncio
 
         loop, task = asyncio.get_running_loop(), running.lease.task
         if self._own_kind(task.kind) not in self._async_kinds:
             # A thread cannot be cancelled, so its slot is taken until it returns.
-            await _wait_uncancellably(loop.run_in_executor(threads, self._run_handler, running))
-            return
+            return await run_to_the_end(threads, partial(self._run_handler, running))
         work = asyncio.current_task()
         assert work is not None
         running.cancel = lambda: loop.call_soon_threadsafe(work.cancel)
@@ -330,15 +333,22 @@ class Worker:
             error.__cause__ = raised
         except BaseException as raised:
             error = raised
-        running.cancel = None
+        running.cancel, running.returned = None, time.monotonic()
         running.record.cpu = (time.process_time() - cpu) / max(1, self._info.running)
-        # A report that waits, for the disk or for room, must not stop the loop.
-        if running.record.pid != _identity.pid or not (running.record.durable or self._batched):
-            with suppress(ResultsHeld):
-                return self._report(running, result, error, may_wait=False)
-        await _wait_uncancellably(
-            loop.run_in_executor(threads, self._report_all, running, result, error)
-        )
+        if running.record.pid != _identity.pid:
+            exit_forked_child(error)
+        if not (self._batched and self._batch_function(running.record.kind)):
+            result = snapshot(result) if error is None else None
+            # The loop must not wait for the disk, nor the writer for anything but the disk.
+            try_once = partial(self._report, running, result, error, may_wait=False)
+            if not running.record.durable:
+                try_once()
+            elif type(result) is Encoded:
+                with suppress(*TRANSIENT_ERRORS):  # Waiting for the writer is not hanging.
+                    self._handler_returned(running)
+                await run_to_the_end(writer, try_once)
+        if running in self._running:
+            await run_to_the_end(threads, partial(self._report_all, running, result, error))
 
     def _own_kind(self, kind: str) -> str | None:
         """This worker's name for a kind, which may be an old one."""
@@ -358,7 +368,7 @@ class Worker:
         if kind is None or (self._accepts and not self._accepts(task)):
             raise TaskRefused
         if time.monotonic() >= running.limit:  # The next task of its group may have begun.
-            raise TimeoutError("its time was up before it could start")
+            raise TimeoutError(TOO_LATE)
         handler: Handler = self._handlers[kind]
         return handler(task)
 
@@ -378,11 +388,12 @@ class Worker:
     ) -> None:
         """Tell the bus how the handler ended. If that cannot be done, the lease will lapse.
 
-        A result whose room is held by others waits, or raises ResultsHeld unless it `may_wait`.
+        It waits for room that others hold, or for a fault to pass. Unless it `may_wait`, it then
+        leaves the task running instead.
         """
         if running.record.pid != _identity.pid:
-            _exit_forked_child(error)
-        seconds, ok, ended = time.monotonic() - running.started, False, True
+            exit_forked_child(error)
+        seconds, ok, ended = (running.returned or time.monotonic()) - running.started, False, True
         tries, pause = TRIES_TO_REPORT, ROOM_SECONDS[0]
         try:
             while tries:
@@ -390,14 +401,14 @@ class Worker:
                     self._handler_returned(running)
                     ok = running.report(result, error, self._hide)
                     break
-                except ResultsHeld as held:
-                    if not may_wait:
-                        ended = False
-                        raise
-                    pause = min(2 * pause, ROOM_SECONDS[1])
-                    if not self._wait_for_room(running, held, pause, shares_slot):
-                        error = Retry(ROOM_SECONDS[1])
                 except TRANSIENT_ERRORS as failure:
+                    if not (ended := may_wait):
+                        break
+                    if isinstance(failure, ResultsHeld):
+                        pause = min(2 * pause, ROOM_SECONDS[1])
+                        if not self._wait_for_room(running, failure, pause, shares_slot):
+                            error = Retry(ROOM_SECONDS[1])
+                        continue
                     tries -= 1
                     if self._stopping.wait(self._pause_after("report on a task", failure)):
                         break
@@ -475,25 +486,3 @@ class Worker:
             self._stopping.set()
             return 0.0
         return RETRY_SECONDS
-
-
-def _exit_forked_child(error: BaseException | None) -> NoReturn:
-    """A child that a handler forked has left the handler. The task is still its parent's."""
-    code = error.code if isinstance(error, SystemExit) else error
-    with suppress(OSError, ValueError):
-        if isinstance(code, BaseException):
-            traceback.print_exception(code)
-        elif not isinstance(code, int | None):
-            print(code, file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(code if isinstance(code, int) else int(code is not None))
-
-
-async def _wait_uncancellably(future: Any) -> None:
-    """Wait for a thread's work, even if cancelled meanwhile."""
-    import asyncio
-
-    while not future.done():
-        with suppress(asyncio.CancelledError):
-            await asyncio.shield(future)
