@@ -186,6 +186,30 @@ def test_a_worker_that_stalls_past_a_tasks_timeout_does_not_start_it(bus, workin
     assert started == []
 
 
+def test_a_batch_does_not_wait_out_the_time_of_a_task_in_it(bus, working):
+    @bus.task(batch=4, wait="8s", timeout=1, attempts=1)
+    def double(items):
+        return [2 * item for item in items]
+
+    working([double])
+    assert double.submit(4).result(20) == 8
+
+
+def test_a_task_that_is_cancelled_while_its_batch_fills_is_left_out(bus, working):
+    batches = []
+
+    @bus.task(batch=2, wait="8s")
+    def note(items):
+        batches.append(items)
+        return items
+
+    working([note])
+    unwanted = note.submit(1)
+    eventually(lambda: bus.status(unwanted.id).state == "running")
+    bus.cancel(unwanted.id)
+    assert (note.submit(2).result(20), batches) == (2, [[2]])
+
+
 def test_an_async_batch_is_cancelled_with_its_last_task(bus, working):
     stopped = threading.Event()
 

@@ -12,7 +12,7 @@ from shoal.tasks._eviction import ResultsHeld
 from shoal.tasks._lease import Lease
 from shoal.tasks._sync_async import Waits
 from shoal.tasks.function import BatchFunction
-from shoal.tasks.running import RunningTask, TaskRefused
+from shoal.tasks.running import TOO_LATE, RunningTask, TaskRefused
 from shoal.tasks.store import TRANSIENT_ERRORS, TransientErrorLog
 from shoal.tasks.task import Task
 from shoal.tasks.worker_info import WorkerInfo
@@ -42,7 +42,7 @@ class BatchCollector:
         """
         if _runs_alone(first):
             return []
-        deadline = time.monotonic() + function.wait
+        deadline = min(time.monotonic() + function.wait, _latest_start(first))
         others: list[RunningTask] = []
         try:
             while len(others) + 1 < function.batch:
@@ -54,6 +54,7 @@ class BatchCollector:
                     break
                 now = time.monotonic()
                 others.append(RunningTask(lease, lease._record, now, now))
+                deadline = min(deadline, _latest_start(lease))
         except TRANSIENT_ERRORS as error:
             self._errors.cannot("fill a batch", error)
         except GeneratorExit:  # `serve` was cancelled
@@ -75,6 +76,11 @@ class BatchCollector:
         return lease
 
 
+def _latest_start(lease: Lease) -> float:
+    """Waiting for a batch to fill takes at most half of the time that a task has left."""
+    return (time.monotonic() + lease._limit) / 2
+
+
 def _runs_alone(lease: Lease) -> bool:
     """A task that has used an attempt may be the one that killed or hung its batch.
 
@@ -93,9 +99,14 @@ def call_batch(
     """A list of a result or an exception for each task; or a coroutine that gives that list."""
     batch = first, *first.others
     tasks = [each.lease.task for each in batch]
-    refused = {task.id: TaskRefused() for task in tasks if accepts and not accepts(task)}
+    settle = partial(_settle, batch, time.process_time(), hide)
+    refused: dict[str, Exception] = {
+        task.id: TaskRefused() for task in tasks if accepts and not accepts(task)
+    }
+    for place in settle({}):  # The next task of its group may have begun.
+        refused[tasks[place].id] = TimeoutError(TOO_LATE)
     handle = function._handle_async if function.is_async else function._handle
-    return handle(tasks, refused, partial(_settle, batch, time.process_time(), hide))
+    return handle(tasks, refused, settle)
 
 
 def _settle(
