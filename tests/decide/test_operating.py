@@ -324,6 +324,27 @@ def test_the_digest_has_each_all_clear_of_a_group_and_says_what_is_firing_again(
     ]
 
 
+def test_an_all_clear_does_not_wait_for_a_muted_digest():
+    run = morning().mute(3 * DAY, "digest").set(0, cert="soon").set(13 * HOUR, cert="")
+    assert run.until(2 * DAY).messages == ["soon", "Resolved: "]
+
+
+def test_an_all_clear_that_finds_no_line_in_the_digest_is_not_counted_as_an_alarm():
+    text = "".join(rule(f"k{n}", f"r{n}", "desk", on="each") for n in range(20))
+    run = Driver(text + rule("x", "site", "desk", resolved="desk") + DESK).set(0, x=True)
+    run.set(9 * HOUR, {f"k{n}": 1 for n in range(20)}).set(10 * HOUR, x=False)
+    assert run.until(DAY).messages[-1].endswith("\nand 1 of site (resolved)")
+
+
+def test_removing_the_digest_says_once_what_it_was_still_to_tell():
+    text = rule("x", "site", "desk", resolved="desk") + DESK
+    run = Driver(text).set(0, x=True).set(9 * HOUR, x=False)
+    run.restart(text.replace("digest =", "# digest ="))
+    run.until(DAY).restart()
+    why = "it was removed before it had told of these held notices: 1 of site (resolved)"
+    assert run.errors == [("digest", why)]
+
+
 def test_a_reload_that_takes_after_away_escalates_nothing_before_the_limit():
     text = '[action.fix]\nkind = "log"\nlimit = "3/1h"\n' + rule("x", action="fix")
     run = Driver(text + 'escalate = { after = "1h", action = "page" }\n').set(0, x=True).until(60)

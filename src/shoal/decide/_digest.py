@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -35,10 +35,16 @@ class _Topic(Struct, array_like=True):
     ended: Ended | None = None  # of the latest
     first: float = inf  # the time of the earliest, if there are several
 
+    @property
+    def heading(self) -> str:
+        """What it is counted under. An all-clear must not be taken for one more alarm."""
+        is_all_clear = self.ended and self.ended.time is None
+        return f"{self.rule} (resolved)" if is_all_clear else self.rule
+
 
 class _Tally(Struct, array_like=True):
     topics: dict[str, _Topic] = {}
-    others: dict[str, dict[str, int]] = {}  # of topics that found no room: the counts, by rule
+    others: dict[str, dict[str, int]] = {}  # the counts of topics that found no room, by heading
 
     def add(self, topic: str, new: _Topic) -> None:
         if old := self.topics.get(topic):
@@ -47,22 +53,31 @@ class _Tally(Struct, array_like=True):
                 old.time, old.message, old.is_still_held = new.time, new.message, new.is_still_held
                 old.ended = new.ended
             _add_counts(old.counts, new.counts)
-        elif self._has_room(new.rule):
+        elif self._has_room(new.heading):
             self.topics[topic] = new
         else:
-            _add_counts(self.others.setdefault(new.rule, {}), new.counts)
+            _add_counts(self.others.setdefault(new.heading, {}), new.counts)
 
-    def _has_room(self, rule: str) -> bool:
-        """Half of the room is kept for the first topics of rules."""
+    def _has_room(self, heading: str) -> bool:
+        """Half of the room is kept for the first topic under each heading."""
         if len(self.topics) < MAX_LINES:
             return True
-        return len(self.topics) < _MAX_TOPICS and all(t.rule != rule for t in self.topics.values())
+        is_first = all(each.heading != heading for each in self.topics.values())
+        return is_first and len(self.topics) < _MAX_TOPICS
 
     def merge(self, other: _Tally) -> None:
         for topic, each in other.topics.items():
             self.add(topic, each)
-        for rule, counts in other.others.items():
-            _add_counts(self.others.setdefault(rule, {}), counts)
+        for heading, counts in other.others.items():
+            _add_counts(self.others.setdefault(heading, {}), counts)
+
+    def summary(self, topics: Iterable[_Topic]) -> str:
+        """How many there are under each heading: of those topics, and of the others."""
+        totals = {heading: max(counts.values()) for heading, counts in self.others.items()}
+        for each in topics:
+            _add_counts(totals, {each.heading: max(each.counts.values())})
+        named = [f"{count:,} of {heading}" for heading, count in totals.items()]
+        return list_names(named, len(named))
 
     @property
     def total(self) -> int:
@@ -73,6 +88,15 @@ class _Tally(Struct, array_like=True):
 def _add_counts(counts: dict[str, int], more: dict[str, int]) -> None:
     for action, count in more.items():
         counts[action] = counts.get(action, 0) + count
+
+
+def take_untold(saved: SavedState) -> str:
+    """What a digest that has been removed was still to tell of, or "". It is then forgotten."""
+    if not (state := saved.load("digest lost")):
+        return ""
+    saved.delete("digest lost")
+    lost = convert(state, _Tally)
+    return lost.summary(lost.topics.values())
 
 
 class DailyDigest:
@@ -223,19 +247,15 @@ class DailyDigest:
             return None
         lines = [f"{total:,} {'notice was' if total == 1 else 'notices were'} held"]
         # Each rule's first topic comes before any rule's second, so that a flood hides no rule.
-        rest = {rule: max(counts.values()) for rule, counts in tally.others.items()}
         turns: dict[str, int] = {}
         ranked = []
         for each in tally.topics.values():
-            turns[each.rule] = turns.get(each.rule, 0) + 1
-            ranked.append((turns[each.rule], each))
+            turns[each.heading] = turns.get(each.heading, 0) + 1
+            ranked.append((turns[each.heading], each))
         topics = [each for _, each in sorted(ranked, key=lambda pair: pair[0])]
         lines += map(self._line, sorted(topics[:MAX_LINES], key=lambda each: each.time))
-        for each in topics[MAX_LINES:]:
-            _add_counts(rest, {each.rule: max(each.counts.values())})
-        if rest:
-            named = [f"{count:,} of {rule}" for rule, count in rest.items()]
-            lines.append(f"and {list_names(named, len(named))}")
+        if rest := tally.summary(topics[MAX_LINES:]):
+            lines.append(f"and {rest}")
         return "\n".join(lines)
 
     def _line(self, topic: _Topic) -> str:

@@ -133,6 +133,7 @@ class Limiter:
             and self._policy.actions[action].disturbs
             and notice.rule not in self._urgent
             and self.governor.is_quiet()
+            and not self.governor.is_unwanted(DIGEST, DIGEST, None)
         )
         if is_kept:
             self._log.record(notice, "held", verdict, "quiet hours: it will be in the digest")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shoal.decide._clock import Clock
 from shoal.decide._composer import Composer
 from shoal.decide._decision_log import DecisionLog
-from shoal.decide._digest import DailyDigest
+from shoal.decide._digest import DailyDigest, take_untold
 from shoal.decide._escalation import Escalations
 from shoal.decide._group import NoticeGroups
 from shoal.decide._judge import Judge
@@ -26,7 +26,7 @@ from shoal.decide._parts import (
 from shoal.decide.compiled import CompiledRule
 from shoal.decide.instance import ESCALATION, Firing, RuleInstance, Verdict, Wait
 from shoal.decide.notice import RESOLVED, Notice, event_digest
-from shoal.decide.policy import Policy
+from shoal.decide.policy import DIGEST, Policy
 from shoal.decide.rule import Rule
 from shoal.decide.saved_state import SavedState
 from shoal.decide.topic_history import TopicHistory
@@ -97,6 +97,8 @@ class Notifier:
             exhausted = policy.actions[digest.action].exhausted or digest.action
             for key in {*policy.actions[digest.action].reads, *policy.actions[exhausted].reads}:
                 cache.use(key)
+        elif untold := take_untold(saved):
+            on_error(DIGEST, f"it was removed before it had told of these held notices: {untold}")
 
     def notify(
         self, instance: RuleInstance, cause: CachedKey | None, part: str | None = None
