@@ -1,5 +1,6 @@
 """Decisions' attachments, kept in STATE_DIR/attachments for a bounded time and size."""
 
+import os
 import time
 from contextlib import suppress
 from hashlib import blake2b
@@ -84,9 +85,10 @@ def _move(context: Context, slot: str) -> None:
 
 
 def _expire(folder: Path, before: float) -> None:
-    files = sorted(((path.stat(), path) for path in folder.iterdir()), key=lambda f: -f[0].st_mtime)
+    with os.scandir(folder) as entries:
+        files = [(each.stat().st_mtime, each.stat().st_size, each.name) for each in entries]
     total = 0
-    for index, (facts, path) in enumerate(files):
-        total += facts.st_size
-        if facts.st_mtime < before or total > MOST_BYTES or index >= MOST_FILES:
-            path.unlink()
+    for index, (written, size, name) in enumerate(sorted(files, reverse=True)):
+        total += size
+        if written < before or total > MOST_BYTES or index >= MOST_FILES:
+            (folder / name).unlink()

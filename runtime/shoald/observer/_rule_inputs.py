@@ -7,12 +7,12 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from shoal.board import Board, Entry
+from shoal.board import Board, Entry, decode, encode
 from shoal.decide.expression import Expression
 from shoal.decide.policy import Policy
 from shoal.decide.rule import Rule
@@ -34,6 +34,21 @@ class InputSample(NamedTuple):
     numbers: float | dict[str, float | None] | None  # the value, or a table's fields
 
 
+class _Samples:
+    """A key's last SAMPLES samples. They are kept encoded, in about a third of the memory."""
+
+    def __init__(self) -> None:
+        self.version = 0  # of the latest
+        self._encoded: deque[bytes] = deque(maxlen=SAMPLES)
+
+    def add(self, sample: InputSample) -> None:
+        self.version = sample.version
+        self._encoded.append(encode([*sample]))
+
+    def __iter__(self) -> Iterator[InputSample]:
+        return (InputSample(*decode(each)) for each in self._encoded)
+
+
 def keys_read(board: Board, policy: Policy, rules: Iterable[Rule]) -> list[str]:
     """The keys that those rules name in `when`, `clear` and `trigger`."""
     found: list[str] = []
@@ -52,7 +67,7 @@ class RuleInputs:
         self._board = board
         self._lock = threading.Lock()
         self._policy_version = 0
-        self._samples: dict[str, deque[InputSample]] = {}  # least recently wanted first
+        self._samples: dict[str, _Samples] = {}  # least recently wanted first
 
     def sample(self) -> None:
         board = self._board
@@ -64,9 +79,8 @@ class RuleInputs:
                     for key in keys_read(board, policy, policy.rules)[:MOST_KEYS]:
                         self._follow(key)
             for key, samples in self._samples.items():
-                is_new = board.version(key) != (samples[-1].version if samples else 0)
-                if is_new and (entry := board.read(key)):
-                    samples.append(_sample(entry))
+                if board.version(key) != samples.version and (entry := board.read(key)):
+                    samples.add(_sample(entry))
 
     def series(self, rule: Rule, keys: Iterable[str], fired: list[Any]) -> list[dict[str, Any]]:
         """Each has a `name` and `points` of time and value. `fired` is of (time, inputs)."""
@@ -89,8 +103,8 @@ class RuleInputs:
         by_time |= {entry.time: _sample(entry) for entry in past}
         return [by_time[at] for at in sorted(by_time)]
 
-    def _follow(self, key: str) -> deque[InputSample]:
-        samples = self._samples[key] = self._samples.pop(key, deque(maxlen=SAMPLES))
+    def _follow(self, key: str) -> _Samples:
+        samples = self._samples[key] = self._samples.pop(key, _Samples())
         if len(self._samples) > MOST_KEYS:
             del self._samples[next(iter(self._samples))]
         return samples
@@ -103,7 +117,8 @@ def _first(point: tuple[float, float | None]) -> float:
 def _sample(entry: Entry) -> InputSample:
     if not isinstance(entry.value, dict):
         return InputSample(entry.time, entry.version, plottable(entry.value))
-    numbers = [(k, n) for k, v in entry.value.items() if (n := plottable(v)) is not None]
+    fields = ((k, plottable(v)) for k, v in entry.value.items() if isinstance(k, str))
+    numbers = [(name, number) for name, number in fields if number is not None]
     return InputSample(entry.time, entry.version, dict(numbers[:MOST_FIELDS]))
 
 

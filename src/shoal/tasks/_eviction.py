@@ -236,13 +236,15 @@ class Evictor:
     def _scan(self) -> None:
         """List the finished tasks that nothing holds. One scan serves many evictions."""
         keys, held = self._keys, held_names(self._board, self._keys)
-        free = {name: t for t in finished(self._board, keys) if (name := slug(t.id)) not in held}
-        sizes = self._sizes([keys.blob_ + name for name, t in free.items() if t.spilled])
-        found = []
-        for name, record in free.items():
-            blob = sizes.get(keys.blob_ + name, 0)
-            size = blob or TASK_BYTES // 2 + len(record.result or b"") + len(record.payload or b"")
-            found.append(_Candidate(record.spilled and not blob, record.ended or 0.0, name, size))
+        found = [  # Not the records, which together take many times the memory.
+            _Candidate(record.spilled, record.ended or 0.0, name, _size_without_blob(record))
+            for record in finished(self._board, keys)
+            if (name := slug(record.id)) not in held
+        ]
+        sizes = self._sizes([keys.blob_ + each.name for each in found if each.is_stub])
+        for place, each in enumerate(found):  # Each large one was a stub until its blob is found.
+            if blob := sizes.get(keys.blob_ + each.name):
+                found[place] = each._replace(is_stub=False, size=blob)
         self._list(sorted(found, reverse=True))
 
     def _list(self, candidates: list[_Candidate]) -> None:
@@ -272,6 +274,10 @@ class Evictor:
             elif is_result and record.expires > now:
                 unread.append(name)
         return unread
+
+
+def _size_without_blob(record: TaskRecord) -> int:
+    return TASK_BYTES // 2 + len(record.result or b"") + len(record.payload or b"")
 
 
 def _dropped_alert(board: Board, total: int) -> str:

@@ -1,9 +1,11 @@
 """Reading a bus's tasks and attempts. The library, the CLI and HTTP all ask here."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from heapq import nlargest
 from typing import TYPE_CHECKING, Any, Self
 
 from shoal.board import Board, decode, to_json
@@ -66,16 +68,17 @@ class TaskQueries:
             raise ValueError(f"{state!r} is not a state: they are {', '.join(STATES)}")
         by_kind, now = self._stats.by_kind(), time.time()
         rows = [] if state in ENDINGS else sorted(self._unfinished(), key=lambda r: -r[0].serial)
-        if state in (None, *ENDINGS) and (state or kind or limit is None or len(rows) < limit):
-            listed = {record.id for record, _, _ in rows}
-            done = list(finished(self.board, self._store.keys))
-            done.sort(key=lambda record: record.ended or 0.0, reverse=True)
-            rows += [(record, record.state, None) for record in done if record.id not in listed]
-        wanted = [
-            row
-            for row in rows
-            if kind in (None, row[0].kind) and state in (None, "unfinished", row[1])
-        ]
+        listed = {record.id for record, _, _ in rows}
+
+        def is_wanted(record: TaskRecord, its_state: str) -> bool:
+            return kind in (None, record.kind) and state in (None, "unfinished", its_state)
+
+        wanted = [row for row in rows if is_wanted(*row[:2])]
+        room = sys.maxsize if limit is None or limit < 0 else limit - len(wanted)
+        if state in (None, *ENDINGS) and room > 0:
+            done = finished(self.board, self._store.keys)
+            done = (t for t in done if t.id not in listed and is_wanted(t, t.state))
+            wanted += [(t, t.state, None) for t in nlargest(room, done, lambda t: t.ended or 0.0)]
         return [_status(*row, by_kind, now) for row in wanted[:limit]]
 
     def counts(self) -> dict[str, dict[str, int]]:
