@@ -190,7 +190,8 @@ class TaskBus(SubmitMethod, TaskQueries, FleetControls):
         """Decorate a function, so that it has `submit` and a `Worker` can run it.
 
         `kind` is by default its name, and `options` are those of `submit`. With `batch`, it takes a
-        list of up to that many items, which a worker spends at most `wait` seconds collecting.
+        list of up to that many items, which a worker spends at most `wait` seconds collecting, and
+        at most half of the time that any of them has left.
 
         `permanent` names classes of exceptions that fail a task at once, as `Permanent` does.
 
