@@ -20,7 +20,7 @@ from tests.capture.test_mqtt import Broker
 from tests.hive.servers import Redis
 
 FRAMES_A_SECOND = 50
-KEEP_SECONDS = 60.0
+KEEP_SECONDS = 90.0  # for more results than the board holds, so eviction is at work throughout
 PATIENCE = 50.0  # for a task: a killed worker's lease may have to lapse
 LOG_BYTES = 1 << 20
 

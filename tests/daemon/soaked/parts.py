@@ -16,10 +16,10 @@ def wave():
 
 
 def orders():
-    """Each comes twice, and a new customer comes every two seconds."""
+    """Each comes twice, and two new customers a second soon fill the log of approvals."""
     while True:
         tick = int(10 * time.time())
-        yield from [{"id": tick, "customer": tick // 20}] * 2
+        yield from [{"id": tick, "customer": tick // 5}] * 2
         time.sleep(0.1)
 
 
