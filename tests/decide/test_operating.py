@@ -324,9 +324,19 @@ def test_the_digest_has_each_all_clear_of_a_group_and_says_what_is_firing_again(
     ]
 
 
-def test_an_all_clear_does_not_wait_for_a_muted_digest():
-    run = morning().mute(3 * DAY, "digest").set(0, cert="soon").set(13 * HOUR, cert="")
-    assert run.until(2 * DAY).messages == ["soon", "Resolved: "]
+@pytest.mark.parametrize(("muted_for", "heard"), [(3 * DAY, 9 * HOUR), (10 * HOUR, MORNING)])
+def test_an_all_clear_does_not_wait_for_a_digest_that_will_be_muted(muted_for, heard):
+    run = Driver(rule("x", "site", "desk", resolved="desk") + DESK).mute(muted_for, "digest")
+    run.set(0, x=True).set(9 * HOUR, x=False).until(2 * DAY)
+    assert [run.time_of(each) for each in run.records() if each["task"]] == [0, heard]
+
+
+def test_an_all_clear_that_a_limit_holds_is_not_counted_as_an_alarm():
+    text = rule("x", "site", "desk", resolved="desk")
+    text += DESK.replace("[governor]", 'limit = "1/2h"\n[governor]')
+    run = Driver(text).set(0, x=True).set(600, x=False)
+    run.restart(text.replace("digest =", "# digest ="))
+    assert run.errors[0][1].endswith(": 1 of site (resolved)")
 
 
 def test_an_all_clear_that_finds_no_line_in_the_digest_is_not_counted_as_an_alarm():

@@ -53,17 +53,16 @@ class _Tally(Struct, array_like=True):
                 old.time, old.message, old.is_still_held = new.time, new.message, new.is_still_held
                 old.ended = new.ended
             _add_counts(old.counts, new.counts)
-        elif self._has_room(new.heading):
+        elif self._has_room(new.rule):
             self.topics[topic] = new
         else:
             _add_counts(self.others.setdefault(new.heading, {}), new.counts)
 
-    def _has_room(self, heading: str) -> bool:
-        """Half of the room is kept for the first topic under each heading."""
+    def _has_room(self, rule: str) -> bool:
+        """Half of the room is kept for the first topics of rules."""
         if len(self.topics) < MAX_LINES:
             return True
-        is_first = all(each.heading != heading for each in self.topics.values())
-        return is_first and len(self.topics) < _MAX_TOPICS
+        return len(self.topics) < _MAX_TOPICS and all(t.rule != rule for t in self.topics.values())
 
     def merge(self, other: _Tally) -> None:
         for topic, each in other.topics.items():
@@ -150,6 +149,11 @@ class DailyDigest:
     def is_falling_due(self) -> bool:
         """Its time has come, but a write at this very instant has got ahead of its timer."""
         return self.schedule.due <= self._clock.now
+
+    @property
+    def will_be_held(self) -> bool:
+        """Whether it is muted or disliked until after it next falls due."""
+        return self._notifier.governor.unwanted_until(DIGEST) > self.schedule.due
 
     def retry(self) -> None:
         if self.is_due:
@@ -250,8 +254,8 @@ class DailyDigest:
         turns: dict[str, int] = {}
         ranked = []
         for each in tally.topics.values():
-            turns[each.heading] = turns.get(each.heading, 0) + 1
-            ranked.append((turns[each.heading], each))
+            turns[each.rule] = turns.get(each.rule, 0) + 1
+            ranked.append((turns[each.rule], each))
         topics = [each for _, each in sorted(ranked, key=lambda pair: pair[0])]
         lines += map(self._line, sorted(topics[:MAX_LINES], key=lambda each: each.time))
         if rest := tally.summary(topics[MAX_LINES:]):

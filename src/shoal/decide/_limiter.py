@@ -121,7 +121,7 @@ class Limiter:
     def send_resolved(self, notice: Notice, verdict: Verdict) -> None:
         if hold := self.find_holds(verdict.action, notice)[1]:
             self._record_hold(notice, verdict, hold, is_new=True, is_limit=True)
-            self.lose(notice.rule, notice.topic, notice.message, verdict.action, "limit")
+            self._lose_all_clear(notice, verdict.action, "limit")
         else:
             self._send(verdict.action, self._log.record(notice, "resolved", verdict), notice)
 
@@ -133,19 +133,22 @@ class Limiter:
             and self._policy.actions[action].disturbs
             and notice.rule not in self._urgent
             and self.governor.is_quiet()
-            and not self.governor.is_unwanted(DIGEST, DIGEST, None)
+            and not (self.digest and self.digest.will_be_held)
         )
         if is_kept:
             self._log.record(notice, "held", verdict, "quiet hours: it will be in the digest")
-            topic = f"{RESOLVED}{notice.rule}:{notice.key}"  # a line apart from any firing's
-            ended = Ended(notice.key, None)
-            self.lose(notice.rule, topic, notice.message, action, "governor", ended=ended)
+            self._lose_all_clear(notice, action, "governor")
         return is_kept
 
     def give_back(self, id: str, action: str) -> None:
         """The decision's notice never arrived, so it no longer counts."""
         self.governor.give_back(id)
         self.limits.give_back(action, id)
+
+    def _lose_all_clear(self, notice: Notice, action: str, held_by: Wait) -> None:
+        topic = f"{RESOLVED}{notice.rule}:{notice.key}"  # a line apart from any firing's
+        ended = Ended(notice.key, None)
+        self.lose(notice.rule, topic, notice.message, action, held_by, ended=ended)
 
     def _kind_of(self, rule: str, part: str | None) -> NoticeKind:
         if rule in self._urgent:

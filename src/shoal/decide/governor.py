@@ -105,8 +105,11 @@ class RecipientLimits:
 
     def holds_topic(self, topic: str, is_urgent: bool) -> bool:
         """Whether this very topic is muted or disliked."""
+        return self.unwanted_until(topic, is_urgent) > self._clock.present
+
+    def unwanted_until(self, topic: str, is_urgent: bool = False) -> float:
         disliked_until = -inf if is_urgent else self._dislikes.get(topic, -inf)
-        return max(self._mutes.get(topic, -inf), disliked_until) > self._clock.present
+        return max(self._mutes.get(topic, -inf), disliked_until)
 
     def _allowance_holds(
         self, record: _Recipient, topic: str, kind: NoticeKind
