@@ -112,3 +112,30 @@ def test_a_result_that_awaits_the_journal_is_as_it_was_returned(bus):
     ids = bus.submit_many([("k", n) for n in range(3)])
     asyncio.run(main())
     assert results(bus, ids) == [{"n": n} for n in range(3)]
+
+
+def test_a_result_with_futures_in_it_is_as_it_was_returned(bus):
+    returned, go, reused = [], asyncio.Event(), {}
+    child = bus.future(bus.submit("child", "done"))
+
+    async def wait(task):
+        await go.wait()
+        reused.update(n=task.payload, child=child)
+        returned.append(task.id)
+        return reused
+
+    async def main():
+        worker = Worker(bus, {"k": wait, "child": echo}, concurrency=4)
+        serving = asyncio.create_task(worker.serve())
+        await child
+        await asyncio.to_thread(eventually, lambda: len(worker._running) == 3)
+        with bus._store.journal():
+            go.set()
+            await asyncio.to_thread(eventually, lambda: len(returned) == 3)
+        found = await asyncio.to_thread(results, bus, ids)
+        worker.stop()
+        await serving
+        return found
+
+    ids = bus.submit_many([("k", n) for n in range(3)])
+    assert asyncio.run(main()) == [{"n": n, "child": "done"} for n in range(3)]

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from shoal.board import encode
@@ -22,12 +23,15 @@ class Encoded(NamedTuple):
 def snapshot(result: Any) -> Any:
     """A result that is to be reported later, by when its handler may have reused the object.
 
-    What cannot be encoded is left as it is, for `complete` to defer or refuse.
+    One with futures in it is copied around them. Any other that cannot be encoded is left as it
+    is, for `complete` to refuse.
     """
-    try:
+    with suppress(Exception):
         return Encoded(encode(result))
-    except Exception:
-        return result
+    with suppress(Exception):
+        if is_gathered(result):
+            return deepcopy(result, {id(future): future for future in futures_in(result)})
+    return result
 
 
 class Lease(LeaseFields):

@@ -339,7 +339,7 @@ class Worker:
             exit_forked_child(error)
         if not (self._batched and self._batch_function(running.record.kind)):
             result = snapshot(result) if error is None else None
-            # The loop must not wait for the disk, nor the writer for anything but the disk.
+            # The loop must not wait for the disk, nor the writer for room or a fault to pass.
             try_once = partial(self._report, running, result, error, may_wait=False)
             if not running.record.durable:
                 try_once()
