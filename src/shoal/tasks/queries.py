@@ -68,7 +68,6 @@ class TaskQueries:
             raise ValueError(f"{state!r} is not a state: they are {', '.join(STATES)}")
         by_kind, now = self._stats.by_kind(), time.time()
         rows = [] if state in ENDINGS else sorted(self._unfinished(), key=lambda r: -r[0].serial)
-        listed = {record.id for record, _, _ in rows}
 
         def is_wanted(record: TaskRecord, its_state: str) -> bool:
             return kind in (None, record.kind) and state in (None, "unfinished", its_state)
@@ -76,6 +75,7 @@ class TaskQueries:
         wanted = [row for row in rows if is_wanted(*row[:2])]
         room = sys.maxsize if limit is None or limit < 0 else limit - len(wanted)
         if state in (None, *ENDINGS) and room > 0:
+            listed = {record.id for record, _, _ in rows}
             done = finished(self.board, self._store.keys)
             done = (t for t in done if t.id not in listed and is_wanted(t, t.state))
             wanted += [(t, t.state, None) for t in nlargest(room, done, lambda t: t.ended or 0.0)]
